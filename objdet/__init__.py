@@ -1,0 +1,67 @@
+"""Object detection and instance segmentation in one line.
+
+>>> result = objdet.load("yolact_resnet101").predict("street.jpg")
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from objdet.errors import CheckpointError, DownloadError, ImageError, ObjdetError
+
+if TYPE_CHECKING:
+    from objdet.detector import Detector
+    from objdet.images import read_image
+    from objdet.manifest import ModelEntry, list_models
+    from objdet.masks import Mask
+    from objdet.results import Box, Detection, Result
+    from objdet.scoring.evaluation import evaluate
+    from objdet.scoring.folder import score_folder
+    from objdet.video import read_frames
+    from objdet.zoo import load
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Box",
+    "CheckpointError",
+    "Detection",
+    "Detector",
+    "DownloadError",
+    "ImageError",
+    "Mask",
+    "ModelEntry",
+    "ObjdetError",
+    "Result",
+    "evaluate",
+    "list_models",
+    "load",
+    "read_frames",
+    "read_image",
+    "score_folder",
+]
+
+# Names are imported on first use, so that `import objdet` does not wait for torch.
+_HOMES = {
+    "Box": "results",
+    "Detection": "results",
+    "Detector": "detector",
+    "Mask": "masks",
+    "ModelEntry": "manifest",
+    "Result": "results",
+    "evaluate": "scoring.evaluation",
+    "list_models": "manifest",
+    "load": "zoo",
+    "read_frames": "video",
+    "read_image": "images",
+    "score_folder": "scoring.folder",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'objdet' has no attribute {name!r}")
+        return getattr(import_module(f"objdet.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]
