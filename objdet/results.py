@@ -123,15 +123,22 @@ class Result(Sequence[Detection]):
                 raise IndexError(f"no detection {position} in a result of {len(self)}")
             return self._detection(position)
         chosen = np.arange(len(self))[index]
-        subset = Result.__new__(Result)
-        subset.__setstate__(vars(self) | {
-            "boxes": self.boxes[chosen],
-            "scores": self.scores[chosen],
-            "class_ids": self.class_ids[chosen],
-            "masks": None if self.masks is None else tuple(self.masks[i] for i in chosen),
-            "mask_scores": None if self.mask_scores is None else self.mask_scores[chosen],
-        })  # fmt: skip
-        return subset
+        return self._replace(
+            boxes=self.boxes[chosen],
+            scores=self.scores[chosen],
+            class_ids=self.class_ids[chosen],
+            masks=None if self.masks is None else tuple(self.masks[i] for i in chosen),
+            mask_scores=None if self.mask_scores is None else self.mask_scores[chosen],
+        )
+
+    def without_image(self) -> "Result":
+        """The same detections without the pixels kept for `draw`, for holding many results."""
+        return self._replace(_image=None) if isinstance(self._image, np.ndarray) else self
+
+    def _replace(self, **changes: object) -> "Result":
+        result = Result.__new__(Result)
+        result.__setstate__(vars(self) | changes)
+        return result
 
     def _detection(self, index: int) -> Detection:
         class_id = int(self.class_ids[index])
