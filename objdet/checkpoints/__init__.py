@@ -1,0 +1,1 @@
+"""From a zoo name or a file to a spec, tensors and class names."""

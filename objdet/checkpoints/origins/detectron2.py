@@ -1,0 +1,260 @@
+"""Detectron2's configs as specs. Each default here is that of upstream's `defaults.py`."""
+
+import os
+from typing import Any
+
+from objdet.checkpoints.origins.detectron2_config import load_config
+from objdet.checkpoints.origins.recipe import Hints, Recipe, Sources
+from objdet.checkpoints.origins.shapes import RESNET_BLOCKS
+from objdet.checkpoints.reading import Checkpoint
+from objdet.checkpoints.settings import (
+    Section,
+    count,
+    flag,
+    fraction,
+    integer,
+    layer_count,
+    list_of,
+    number,
+    positive,
+    three,
+    thresholds,
+)
+from objdet.errors import CheckpointError
+from objdet.specs import (
+    RCNN,
+    Anchors,
+    BoxCoder,
+    BoxHead,
+    Fit,
+    MaskHead,
+    ModelSpec,
+    Pooler,
+    Preprocess,
+    Proposals,
+    Pyramid,
+    ResNet,
+    RetinaNet,
+)
+
+_RCNN_GROUPS = "PROPOSAL_GENERATOR RPN ROI_HEADS ROI_BOX_HEAD ROI_MASK_HEAD"
+_BOX_LOSS = "BBOX_REG_LOSS_TYPE BBOX_REG_LOSS_WEIGHT SMOOTH_L1_BETA"
+_SAMPLING = "BATCH_SIZE_PER_IMAGE IOU_LABELS IOU_THRESHOLDS POSITIVE_FRACTION"
+
+
+def read(checkpoint: Checkpoint, hints: Hints) -> Recipe:
+    path = hints.config or checkpoint.path.with_name("config.yaml")
+    if hints.config is None and not os.path.exists(path):  # noqa: PTH110
+        raise CheckpointError(
+            "a Detectron2 file records neither its pre-processing nor its anchors, and there is no "
+            "config.yaml beside it; pass config= (a file with the text of cfg.dump()), or, if you "
+            "changed only the classes, load it into a zoo model, as in "
+            'objdet.load("mask_rcnn_resnet50_detectron2", weights=...)'
+        )
+    config = Section(load_config(path))
+    config.require(VERSION=2)
+    model, test = config.section("MODEL"), config.section("TEST", optional=True)
+    is_rcnn = model.choose(
+        "META_ARCHITECTURE", {"GeneralizedRCNN": True, "RetinaNet": False}, "GeneralizedRCNN"
+    )
+    model.require(KEYPOINT_ON=False, LOAD_PROPOSALS=False)
+    model.waive("DEVICE WEIGHTS PANOPTIC_FPN ROI_BOX_CASCADE_HEAD ROI_KEYPOINT_HEAD SEM_SEG_HEAD")
+    model.waive("RETINANET" if is_rcnn else f"MASK_ON {_RCNN_GROUPS}")
+    test.section("AUG", optional=True).require(ENABLED=False)
+    network = _rcnn(model) if is_rcnn else _retinanet(model)
+    head = model.section("ROI_HEADS" if is_rcnn else "RETINANET", optional=True)
+    spec = ModelSpec(
+        network=network,
+        preprocess=_preprocess(config.section("INPUT", optional=True), model),
+        classes=head.get("NUM_CLASSES", count, 80),
+        thresholds=thresholds(
+            head.get("SCORE_THRESH_TEST", fraction, 0.05),
+            head.get("NMS_THRESH_TEST", fraction, 0.5),
+            test.get("DETECTIONS_PER_IMAGE", count, 100),
+        ),
+        drop_empty=True,
+    )
+    model.finish()
+    return Recipe(spec, Sources.all(str(path)), head.name("NUM_CLASSES"))
+
+
+def _preprocess(inputs: Section, model: Section) -> Preprocess:
+    shorter = inputs.get("MIN_SIZE_TEST", integer, 800)
+    longer = inputs.get("MAX_SIZE_TEST", count, 1333)
+    if shorter < 0:
+        inputs.refuse("MIN_SIZE_TEST", "it must be 0 or more")
+    return Preprocess(
+        size=Fit(shorter=shorter, longer=longer, rounding="two_step") if shorter else None,
+        filter="pillow",
+        channels=inputs.choose("FORMAT", {"BGR": "bgr", "RGB": "rgb"}, "BGR"),
+        mean=model.get("PIXEL_MEAN", three(number), (103.53, 116.28, 123.675)),
+        std=model.get("PIXEL_STD", three(positive), (1.0, 1.0, 1.0)),
+        pad_to=32,
+    )
+
+
+def _trunk(model: Section) -> ResNet:
+    resnets = model.section("RESNETS", optional=True)
+    resnets.one_of("NORM", "FrozenBN", "BN", "SyncBN", "nnSyncBN", "naiveSyncBN", default="BN")
+    resnets.require(RES5_DILATION=1)
+    resnets.waive("OUT_FEATURES")  # The pyramid picks among them.
+    blocks = resnets.choose("DEPTH", RESNET_BLOCKS, 50)
+    deformable = resnets.get("DEFORM_ON_PER_STAGE", list_of(flag, 4), (False,) * 4)
+    return ResNet(
+        blocks=blocks,
+        groups=resnets.get("NUM_GROUPS", count, 1),
+        group_width=resnets.get("WIDTH_PER_GROUP", count, 64),
+        stem_channels=resnets.get("STEM_OUT_CHANNELS", count, 64),
+        first_stage_channels=resnets.get("RES2_OUT_CHANNELS", count, 256),
+        stride_in_1x1=resnets.get("STRIDE_IN_1X1", flag, True),
+        deformable=tuple(
+            tuple(range(length * on)) for length, on in zip(blocks, deformable, strict=True)
+        ),
+        modulated=resnets.get("DEFORM_MODULATED", flag, False),
+        offset_groups=resnets.get("DEFORM_NUM_GROUPS", count, 1),
+    )
+
+
+def _pyramid(model: Section, builder: str) -> Pyramid:
+    """The pyramid without its extra levels."""
+    backbone = model.section("BACKBONE", optional=True)
+    backbone.one_of("NAME", builder, default="build_resnet_backbone")
+    backbone.waive("FREEZE_AT")
+    fpn = model.section("FPN", optional=True)
+    fpn.require(NORM="")
+    stages = {tuple(f"res{n}" for n in range(first + 2, 6)): first for first in range(4)}
+    return Pyramid(
+        first_stage=fpn.choose("IN_FEATURES", stages, ()),
+        channels=fpn.get("OUT_CHANNELS", count, 256),
+        fuse=fpn.choose("FUSE_TYPE", {"sum": "sum", "avg": "mean"}, "sum"),
+        extra_levels=0,
+    )
+
+
+def _coarsest_level(
+    head: Section, pyramid: Pyramid, choices: range, default: tuple[str, ...] = ("res4",)
+) -> int:
+    """The last of a head's IN_FEATURES, which must be consecutive from the finest level on."""
+    first = pyramid.first_stage + 2
+    runs = {tuple(f"p{n}" for n in range(first, last + 1)): last for last in choices}
+    return head.choose("IN_FEATURES", runs, default)
+
+
+def _anchors(model: Section, pyramid: Pyramid) -> Anchors:
+    generator = model.section("ANCHOR_GENERATOR", optional=True)
+    generator.require(NAME="DefaultAnchorGenerator")
+    generator.waive("ANGLES")
+    strides = tuple(
+        2.0**level for level in range(pyramid.first_stage + 2, 6 + pyramid.extra_levels)
+    )
+
+    def per_level(value: Any) -> tuple[tuple[float, ...], ...]:
+        is_nested = isinstance(value, list | tuple) and value and isinstance(value[0], list | tuple)
+        rows = list_of(list_of(positive))(value if is_nested else [value])
+        if len(rows) not in (1, len(strides)) or len(set(map(len, rows))) > 1:
+            raise ValueError(f"it must be one list, or {len(strides)} of equal length")
+        return rows
+
+    return Anchors(
+        strides=strides,
+        sizes=generator.get("SIZES", per_level, ((32.0, 64.0, 128.0, 256.0, 512.0),)),
+        ratios=generator.get("ASPECT_RATIOS", per_level, ((0.5, 1.0, 2.0),)),
+        offset=generator.get("OFFSET", fraction, 0.0),
+    )
+
+
+def _coder(head: Section, default: tuple[float, ...], **options: Any) -> BoxCoder:
+    weights = head.get("BBOX_REG_WEIGHTS", list_of(positive, 4), default)
+    return BoxCoder().replace(scale=[1 / weight for weight in weights], **options)
+
+
+def _retinanet(model: Section) -> RetinaNet:
+    head = model.section("RETINANET", optional=True)
+    head.require(NORM="")
+    head.waive(f"{_SAMPLING} {_BOX_LOSS} SMOOTH_L1_LOSS_BETA")
+    head.waive("FOCAL_LOSS_ALPHA FOCAL_LOSS_GAMMA PRIOR_PROB")
+    pyramid = _pyramid(model, "build_retinanet_resnet_fpn_backbone")
+    _coarsest_level(head, pyramid, range(7, 8), ("p3", "p4", "p5", "p6", "p7"))
+    pyramid = pyramid.replace(extra_levels=2, extra_from="trunk", extra_relu=True)
+    return RetinaNet(
+        trunk=_trunk(model),
+        pyramid=pyramid,
+        anchors=_anchors(model, pyramid),
+        tower=(pyramid.channels,) * head.get("NUM_CONVS", layer_count, 4),
+        coder=_coder(head, (1, 1, 1, 1), clip=False),
+        candidates=head.get("TOPK_CANDIDATES_TEST", count, 1000),
+    )
+
+
+def _rcnn(model: Section) -> RCNN:
+    pyramid = _pyramid(model, "build_resnet_fpn_backbone")
+    rpn, heads = model.section("RPN", optional=True), model.section("ROI_HEADS", optional=True)
+    heads.one_of("NAME", "StandardROIHeads", default="Res5ROIHeads")
+    heads.waive(f"{_SAMPLING} PROPOSAL_APPEND_GT")
+    top = _coarsest_level(rpn, pyramid, range(5, 7))
+    pyramid = pyramid.replace(extra_levels=top - 5)
+    finest = pyramid.first_stage + 2
+    pooler = Pooler(
+        levels=_coarsest_level(heads, pyramid, range(finest, top + 1)) - finest + 1,
+        finest_size=224 * 2.0 ** (finest - 4),
+    )
+    has_masks = model.get("MASK_ON", flag, False)
+    if not has_masks:
+        model.waive("ROI_MASK_HEAD")
+    return RCNN(
+        trunk=_trunk(model),
+        pyramid=pyramid,
+        proposals=_proposals(model, rpn, pyramid),
+        box_head=_box_head(model.section("ROI_BOX_HEAD"), pooler),
+        mask_head=_mask_head(model.section("ROI_MASK_HEAD"), pooler) if has_masks else None,
+    )
+
+
+def _proposals(model: Section, rpn: Section, pyramid: Pyramid) -> Proposals:
+    generator = model.section("PROPOSAL_GENERATOR", optional=True)
+    generator.require(NAME="RPN")
+    rpn.require(HEAD_NAME="StandardRPNHead")
+    rpn.waive(f"{_SAMPLING} {_BOX_LOSS} BOUNDARY_THRESH LOSS_WEIGHT")
+    rpn.waive("PRE_NMS_TOPK_TRAIN POST_NMS_TOPK_TRAIN")
+    widths = rpn.get("CONV_DIMS", list_of(integer), (-1,))
+    return Proposals(
+        anchors=_anchors(model, pyramid),
+        convs=tuple(pyramid.channels if width == -1 else width for width in widths),
+        coder=_coder(rpn, (1, 1, 1, 1), min_side=generator.get("MIN_SIZE", number, 0.0)),
+        candidates=rpn.get("PRE_NMS_TOPK_TEST", count, 6000),
+        iou_threshold=rpn.get("NMS_THRESH", fraction, 0.7),
+        count=rpn.get("POST_NMS_TOPK_TEST", count, 1000),
+    )
+
+
+def _pooler(head: Section, levels: Pooler) -> Pooler:
+    return levels.replace(
+        size=head.get("POOLER_RESOLUTION", count, 14),
+        sampling_ratio=head.get("POOLER_SAMPLING_RATIO", layer_count, 0),
+        aligned=head.choose("POOLER_TYPE", {"ROIAlignV2": True, "ROIAlign": False}, "ROIAlignV2"),
+    )
+
+
+def _box_head(head: Section, levels: Pooler) -> BoxHead:
+    head.require(NAME="FastRCNNConvFCHead", NORM="")
+    head.waive(f"{_BOX_LOSS} TRAIN_ON_PRED_BOXES")
+    head.waive("USE_FED_LOSS FED_LOSS_FREQ_WEIGHT_POWER FED_LOSS_NUM_CLASSES")
+    return BoxHead(
+        pooler=_pooler(head, levels),
+        convs=(head.get("CONV_DIM", count, 256),) * head.get("NUM_CONV", layer_count, 0),
+        linears=(head.get("FC_DIM", count, 1024),) * head.get("NUM_FC", layer_count, 0),
+        coder=_coder(head, (10, 10, 5, 5)),
+        class_agnostic=head.get("CLS_AGNOSTIC_BBOX_REG", flag, False),
+        activation="sigmoid" if head.get("USE_SIGMOID_CE", flag, False) else "softmax",
+    )
+
+
+def _mask_head(head: Section, levels: Pooler) -> MaskHead:
+    head.require(NAME="MaskRCNNConvUpsampleHead", NORM="")
+    width = head.get("CONV_DIM", count, 256)
+    return MaskHead(
+        pooler=_pooler(head, levels),
+        convs=(width,) * head.get("NUM_CONV", layer_count, 0),
+        upsample_channels=width,
+        class_agnostic=head.get("CLS_AGNOSTIC_MASK", flag, False),
+    )

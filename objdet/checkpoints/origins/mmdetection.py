@@ -1,0 +1,123 @@
+"""MMDetection 2.x and 3.x files, which carry their config and class names in `meta`."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from objdet.checkpoints.origins import mmdetection_networks as networks
+from objdet.checkpoints.origins import mmdetection_parts as parts
+from objdet.checkpoints.origins.mmdetection_config import parse_config
+from objdet.checkpoints.origins.mmdetection_pipeline import read_dataset
+from objdet.checkpoints.origins.recipe import Hints, Recipe, Sources
+from objdet.checkpoints.reading import Checkpoint
+from objdet.checkpoints.recognition import MMDETECTION_1
+from objdet.checkpoints.settings import Section, count, read_config, text
+from objdet.checkpoints.unpickling import fields
+from objdet.errors import CheckpointError
+from objdet.specs import RCNN, SSD, ModelSpec, RetinaNet, Stretch
+
+_TWO_STAGE = ("FasterRCNN", "MaskRCNN")
+_ONE_STAGE = ("RetinaNet", "SingleStageDetector")
+
+
+def read(checkpoint: Checkpoint, hints: Hints) -> Recipe:
+    _refuse_version_1(_meta(checkpoint))
+    config_text, source = _find_config(checkpoint, hints)
+    config = Section(parse_config(config_text, source))
+    model = config.section("model")
+    model.one_of("type", *_TWO_STAGE, *_ONE_STAGE)
+    _refuse_version_1_heads(model)
+    model.waive("init_cfg pretrained train_cfg test_cfg")
+    # Early 2.x keeps the thresholds at the top level, where 3.x has its test loop.
+    test = (model if "test_cfg" in model or "data" not in config else config).section("test_cfg")
+    network, norm_eps = _network(model, test, checkpoint)
+    is_rcnn = isinstance(network, RCNN)
+    head = (model.section("roi_head") if is_rcnn else model).section("bbox_head")
+    preprocess, config_names = read_dataset(config, model)
+    if isinstance(network, SSD) and preprocess.size != Stretch(height=300, width=300):
+        raise CheckpointError("SSD300 needs a Resize to (300, 300) with keep_ratio=False")
+    spec = ModelSpec(
+        network=network,
+        preprocess=preprocess,
+        classes=head.get("num_classes", count, 80),
+        thresholds=parts.final_thresholds(test.section("rcnn") if is_rcnn else test),
+        norm_eps=norm_eps,
+    )
+    model.finish()
+    test.finish()
+    recipe = Recipe(
+        spec, Sources.all(source), head.name("num_classes"), _names(config_names), source
+    )
+    return _with_stored_names(checkpoint, recipe)
+
+
+def with_zoo_spec(checkpoint: Checkpoint, recipe: Recipe) -> Recipe:
+    """Add what a file knows to a zoo model's recipe."""
+    if isinstance(recipe.spec.network, SSD):
+        # 1.x has the same shapes with the background first, so every class would be off by one.
+        _refuse_version_1(_meta(checkpoint))
+    return _with_stored_names(checkpoint, recipe)
+
+
+def _meta(checkpoint: Checkpoint) -> dict[Any, Any]:
+    return fields(checkpoint.extras.get("meta"))
+
+
+def _find_config(checkpoint: Checkpoint, hints: Hints) -> tuple[str, str]:
+    """The config's text, and where it was."""
+    if hints.config:
+        return read_config(hints.config), str(hints.config)
+    for key in ("cfg", "config"):
+        if isinstance(stored := _meta(checkpoint).get(key), str) and stored.strip():
+            return stored, f"the file's meta[{key!r}]"
+    raise CheckpointError(
+        "this MMDetection file has no config inside; pass config= (the .py file that training "
+        "wrote into its work_dir), or, if you changed only the classes, load it into a zoo model, "
+        'as in objdet.load("mask_rcnn_resnet50_mmdet", weights=...)'
+    )
+
+
+def _network(
+    model: Section, test: Section, checkpoint: Checkpoint
+) -> tuple[RCNN | RetinaNet | SSD, float]:
+    is_two_stage = model.get("type", text) in _TWO_STAGE
+    if not is_two_stage and model.section("backbone").get("type", text) == "SSDVGG":
+        return networks.ssd(model, test), 1e-5
+    trunk, norm_eps = parts.resnet(model, checkpoint.tensors)
+    build = networks.rcnn if is_two_stage else networks.retinanet
+    return build(model, test, trunk), norm_eps
+
+
+def _refuse_version_1(meta: dict[Any, Any]) -> None:
+    version = meta.get("mmdet_version")
+    if isinstance(version, str) and re.match(r"[01]\.", version):
+        raise CheckpointError(MMDETECTION_1)
+
+
+def _refuse_version_1_heads(model: Section) -> None:
+    for key in ("rpn_head", "bbox_head"):
+        if key in model and any(
+            name in model.section(key) for name in ("anchor_strides", "target_stds")
+        ):
+            raise CheckpointError(MMDETECTION_1)
+
+
+def _with_stored_names(checkpoint: Checkpoint, recipe: Recipe) -> Recipe:
+    meta = _meta(checkpoint)
+    dataset = fields(meta.get("dataset_meta"))
+    places = {
+        "meta['dataset_meta']": dataset.get("classes", dataset.get("CLASSES")),
+        "meta['CLASSES']": meta.get("CLASSES"),
+    }
+    for place, value in places.items():
+        if names := _names(value):
+            return replace(recipe, names=names, names_source=f"the file's {place}")
+    return recipe
+
+
+def _names(value: Any) -> tuple[str, ...]:
+    if isinstance(value, str) and not re.search(r"[/\\]|\.txt$", value):
+        return (value,)  # `classes = ("balloon")`, with its comma forgotten.
+    if isinstance(value, list | tuple) and all(isinstance(name, str) for name in value):
+        return tuple(value)
+    return ()

@@ -1,0 +1,55 @@
+"""What an origin's module is asked, and what it answers."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from objdet.manifest import ModelEntry, find_model
+from objdet.specs import ModelSpec
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What the user said about a file."""
+
+    config: Path | None = None
+    image_size: int | None = None
+
+
+@dataclass(frozen=True)
+class Sources:
+    """Where each group of a spec's settings came from, in words."""
+
+    architecture: str
+    anchors: str
+    size: str
+    preprocessing: str
+    thresholds: str
+
+    @classmethod
+    def all(cls, source: str, **others: str) -> Self:
+        return replace(cls(*[source] * 5), **others)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to run a file.
+
+    `classes_setting` names the config's class count, if the tensors must agree with `spec` on it.
+    `names` are the class names found at `names_source`.
+    """
+
+    spec: ModelSpec
+    sources: Sources
+    classes_setting: str | None = None
+    names: tuple[str, ...] = ()
+    names_source: str = ""
+
+
+def entry_spec(entry: ModelEntry) -> ModelSpec:
+    assert entry.spec is not None, f"transformers builds {entry.name}"
+    return entry.spec
+
+
+def zoo_spec(name: str) -> ModelSpec:
+    return entry_spec(find_model(name))

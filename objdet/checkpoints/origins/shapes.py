@@ -1,0 +1,46 @@
+"""Reading an architecture off the tensors, for origins whose files carry no config."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor
+
+from objdet.errors import CheckpointError
+from objdet.specs import ResNet
+
+RESNET_BLOCKS = {50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3)}
+
+
+def shape(tensors: Mapping[str, Tensor], key: str) -> tuple[int, ...]:
+    """The shape of a convolution's weight."""
+    if key not in tensors:
+        raise CheckpointError(f"the tensor {key} is missing")
+    found = tuple(tensors[key].shape)
+    if len(found) != 4 or 0 in found:
+        raise CheckpointError(f"the tensor {key} has shape {list(found)}, not a convolution's")
+    return found
+
+
+def count_layers(tensors: Mapping[str, Tensor], prefix: str) -> int:
+    """How many numbered modules lie directly under `prefix`."""
+    pattern = re.compile(rf"{re.escape(prefix)}\.(\d+)\.")
+    return len({match[1] for key in tensors if (match := pattern.match(key))})
+
+
+def resnet(tensors: Mapping[str, Tensor], stem: str, stages: Sequence[str]) -> ResNet:
+    """The ResNet or ResNeXt whose blocks lie under `stages`, named as torchvision names them."""
+    first = f"{stages[0]}.0"
+    if f"{first}.conv1.weight" not in tensors:
+        raise CheckpointError("its trunk is not a ResNet with an FPN, so objdet does not run it")
+    if f"{first}.conv2.weight" in tensors and f"{first}.conv3.weight" not in tensors:
+        raise CheckpointError("its trunk is a ResNet-18 or ResNet-34, which objdet does not run")
+    width, group_width = shape(tensors, f"{first}.conv2.weight")[:2]
+    return ResNet.model_validate(
+        {
+            "blocks": [count_layers(tensors, stage) for stage in stages],
+            "groups": width // group_width,
+            "group_width": group_width,
+            "stem_channels": shape(tensors, f"{stem}.weight")[0],
+            "first_stage_channels": shape(tensors, f"{first}.conv3.weight")[0],
+        }
+    )

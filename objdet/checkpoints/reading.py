@@ -1,0 +1,93 @@
+"""Reading any checkpoint's tensors, without running anything in it."""
+
+import struct
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from objdet.checkpoints.archives import PickleArchive, ZipArchive, is_tensor
+from objdet.checkpoints.formats import file_format
+from objdet.checkpoints.unpickling import StandIn, fields
+from objdet.errors import CheckpointError
+
+_WEIGHT_ENTRIES = ("state_dict", "model", "model_state_dict", "model_state")
+# Added by DistributedDataParallel, torch.compile and Lightning.
+_WRAPPER_PREFIXES = ("module.", "_orig_mod.", "model.")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A file's tensors, on the CPU and independent of the file, and whatever lay beside them."""
+
+    path: Path
+    tensors: dict[str, Tensor]
+    extras: dict[Any, Any] = field(default_factory=dict)
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    container = file_format(path)
+    try:
+        if container == "safetensors":
+            return _read_safetensors(path)
+        with path.open("rb") as file:
+            archive = ZipArchive(file) if container == "zip" else PickleArchive(file)
+            records, extras = _find_weights(archive.content)
+            tensors = {key: archive.tensor(record) for key, record in records.items()}
+        return Checkpoint(path, _unwrapped(tensors), extras)
+    except CheckpointError as error:
+        raise CheckpointError(f"cannot load {path}: {error}") from error
+    except (EOFError, struct.error) as error:
+        raise CheckpointError(f"{path} is cut short") from error
+    except Exception as error:  # Damaged bytes can break a parser in any way at all.
+        detail = str(error).partition("\n")[0][:200]
+        raise CheckpointError(
+            f"{path} is damaged or cut short ({type(error).__name__}: {detail})"
+        ) from error
+
+
+def _read_safetensors(path: Path) -> Checkpoint:
+    from safetensors import safe_open
+
+    with safe_open(path, framework="pt") as file:
+        # The library maps the file, which its owner may go on to overwrite.
+        tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
+        return Checkpoint(path, _unwrapped(tensors), file.metadata() or {})
+
+
+def _find_weights(content: Any) -> tuple[dict[str, StandIn], dict[Any, Any]]:
+    """Split what was saved into the state dict and the rest."""
+    entries = fields(content)
+    if _is_state_dict(entries):
+        return entries, {}
+    for value in (content, entries.get("model")):
+        if isinstance(value, StandIn) and "_modules" in fields(value):
+            raise CheckpointError(
+                f"it is a whole pickled model ({value.name[:100]!r}), which only its own code "
+                "can open; objdet runs none, so save model.state_dict() instead"
+            )
+    holders = [key for key, value in entries.items() if _is_state_dict(fields(value))]
+    holders = [key for key in _WEIGHT_ENTRIES if key in holders][:1] or holders
+    if len(holders) == 1:
+        extras = {key: value for key, value in entries.items() if key != holders[0]}
+        return fields(entries[holders[0]]), extras
+    if holders:
+        names = ", ".join(repr(key) for key in holders[:5] if isinstance(key, str))
+        raise CheckpointError(f"it holds several sets of weights ({names}); save one alone")
+    if "blobs" in entries:
+        raise CheckpointError("it is a Caffe2 (Detectron 1) file, which objdet does not run")
+    raise CheckpointError("it holds no state dict, that is, no dict of nothing but named tensors")
+
+
+def _is_state_dict(entries: dict[Any, Any]) -> bool:
+    return bool(entries) and all(
+        isinstance(key, str) and is_tensor(value) for key, value in entries.items()
+    )
+
+
+def _unwrapped(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    for prefix in _WRAPPER_PREFIXES:
+        if tensors and all(key.startswith(prefix) for key in tensors):
+            return _unwrapped({key.removeprefix(prefix): value for key, value in tensors.items()})
+    return dict(tensors)

@@ -1,0 +1,34 @@
+"""What `image_size` does to a spec."""
+
+from numbers import Integral
+
+from objdet.errors import ObjdetError
+from objdet.specs import SSD, Fit, ModelSpec, Stretch
+
+SMALLEST, LARGEST = 32, 8192
+
+
+def check_image_size(image_size: object) -> int:
+    if not isinstance(image_size, Integral) or not SMALLEST <= int(image_size) <= LARGEST:
+        raise ObjdetError(
+            f"image_size must be one whole number from {SMALLEST} to {LARGEST}, not {image_size!r}"
+        )
+    return int(image_size)
+
+
+def with_image_size(spec: ModelSpec, side: int) -> ModelSpec:
+    """Set the side of a square input, or else the shorter side. Anchors keep their pixel sizes."""
+    old = spec.preprocess.size
+    new: Stretch | Fit
+    if isinstance(old, Stretch):
+        scale = side / min(old.height, old.width)
+        new = Stretch(height=round(old.height * scale), width=round(old.width * scale))
+    else:
+        # Only a Detectron2 config can turn resizing off.
+        old = old or Fit(rounding="two_step")
+        new = old.replace(shorter=side, longer=max(1, round(old.longer * side / old.shorter)))
+    if isinstance(spec.network, SSD) and new != old:
+        raise ObjdetError(
+            f"image_size={side} does not fit SSD300, whose layers and anchors fix its input size"
+        )
+    return spec.replace(preprocess=spec.preprocess.replace(size=new))

@@ -1,0 +1,233 @@
+"""From a zoo name or a file's path to a model's parts."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from os import PathLike
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from objdet import coco
+from objdet.checkpoints import download
+from objdet.checkpoints.convert import convert, count_classes
+from objdet.checkpoints.naming import Classes, own_classes, published_classes, renamed
+from objdet.checkpoints.origins.dispatch import own_recipe, zoo_recipe
+from objdet.checkpoints.origins.recipe import Hints, Recipe, Sources, entry_spec
+from objdet.checkpoints.parts import ModelParts
+from objdet.checkpoints.reading import Checkpoint, read_checkpoint
+from objdet.checkpoints.recognition import ORIGIN_NAMES, recognise
+from objdet.checkpoints.resizing import check_image_size, with_image_size
+from objdet.checkpoints.saved import is_saved_model, read_saved_model
+from objdet.checkpoints.settings import first_problem
+from objdet.checkpoints.summary import summarise
+from objdet.errors import CheckpointError, ObjdetError
+from objdet.labels import LabelList, LabelSource, read_label_list
+from objdet.manifest import ModelEntry, find_model, list_models
+from objdet.specs import Origin
+
+PathName = str | PathLike[str]
+
+
+@dataclass(frozen=True)
+class _Resolved:
+    parts: ModelParts
+    origin: tuple[str, str]
+    sources: Sources
+    names_source: str
+
+
+def resolve(
+    model: PathName,
+    *,
+    weights: PathName | None = None,
+    config: PathName | None = None,
+    labels: LabelSource | None = None,
+    image_size: int | None = None,
+) -> ModelParts:
+    """Load a checkpoint, or a zoo model that has a spec, optionally with other `weights`."""
+    return _resolve(model, weights, config, labels, image_size).parts
+
+
+def describe(
+    path: PathName,
+    *,
+    weights: PathName | None = None,
+    config: PathName | None = None,
+    labels: LabelSource | None = None,
+    image_size: int | None = None,
+) -> list[tuple[str, str, str]]:
+    """How `resolve` understands a model, as rows of what, its value and where that came from."""
+    found = _resolve(path, weights, config, labels, image_size)
+    return [("origin", *found.origin), *summarise(found.parts, found.sources, found.names_source)]
+
+
+def _resolve(
+    model: PathName,
+    weights: PathName | None,
+    config: PathName | None,
+    labels: LabelSource | None,
+    image_size: int | None,
+) -> _Resolved:
+    hints = Hints(
+        None if config is None else _path(config, "config"),
+        None if image_size is None else check_image_size(image_size),
+    )
+    names = None if labels is None else read_label_list(labels)
+    entry = _zoo_entry(model)
+    if entry is None:
+        if weights is not None:
+            raise ObjdetError(f"weights= goes with a zoo name, but {model} is already a file")
+        found = _from_file(_path(model, "model"), hints, names)
+    elif config is not None:
+        raise ObjdetError(
+            f"{entry.name} has its own settings; to use config=, pass the checkpoint's path as "
+            "the model"
+        )
+    elif weights is None:
+        found = _from_zoo(entry, names)
+    else:
+        found = _from_weights(entry, _path(weights, "weights"), names)
+    if hints.image_size is None:
+        return found
+    parts = replace(found.parts, spec=with_image_size(found.parts.spec, hints.image_size))
+    return replace(found, parts=parts, sources=replace(found.sources, size="image_size="))
+
+
+def _path(value: object, argument: str) -> Path:
+    if not isinstance(value, str | PathLike) or "\0" in str(value):
+        raise ObjdetError(f"{argument} must be a path, not {type(value).__name__}")
+    if "://" in str(value):
+        raise ObjdetError(f"{value} is a URL, which objdet never fetches; pass a file's path")
+    return Path(os.path.expanduser(value))  # noqa: PTH111  (Path's raises for an unknown user)
+
+
+def _zoo_entry(model: PathName) -> ModelEntry | None:
+    """The entry for a zoo name, which wins over a file of that name, or None for a path."""
+    if not isinstance(model, str):
+        return None
+    path = Path(model)
+    if path.suffix or path.name != model:
+        return None
+    is_file = os.path.exists(path) and all(entry.name != model for entry in list_models())  # noqa: PTH110
+    return None if is_file else find_model(model)
+
+
+def _from_zoo(entry: ModelEntry, labels: LabelList | None) -> _Resolved:
+    classes = published_classes(entry, labels)
+    path = download.fetch(entry)
+    try:
+        checkpoint = read_checkpoint(path)
+        with _loading(path):
+            return _published(entry, checkpoint, classes)
+    except CheckpointError as error:
+        raise CheckpointError(f"{error}; delete that file to download it again") from error
+
+
+def _from_weights(entry: ModelEntry, path: Path, labels: LabelList | None) -> _Resolved:
+    checkpoint = read_checkpoint(path)
+    with _loading(path, f" as {entry.name}"):
+        if is_saved_model(checkpoint):
+            raise CheckpointError("objdet saved it whole; pass it as the model, without weights=")
+        origin = recognise(checkpoint.tensors)
+        if origin != entry.origin:
+            raise CheckpointError(
+                f"it is from {ORIGIN_NAMES[origin]}, and that model is from "
+                f"{ORIGIN_NAMES[entry.origin]}"
+            )
+        if _find_published(checkpoint, [entry]) and _can_rename_coco(labels):
+            return _published(entry, checkpoint, published_classes(entry, labels))
+        return _fine_tune(entry.name, checkpoint, origin, zoo_recipe(entry, checkpoint), labels)
+
+
+def _from_file(path: Path, hints: Hints, labels: LabelList | None) -> _Resolved:
+    checkpoint = read_checkpoint(path)
+    with _loading(path):
+        if is_saved_model(checkpoint):
+            return _saved(checkpoint, hints, labels)
+        origin = recognise(checkpoint.tensors)
+        entries = [entry for entry in list_models() if entry.origin == origin and entry.spec]
+        entry = _find_published(checkpoint, entries)
+        if entry and hints.config is None and _can_rename_coco(labels):
+            return _published(entry, checkpoint, published_classes(entry, labels))
+        recipe = own_recipe(origin, checkpoint, hints)
+        if entry and labels is None:
+            return _convert(entry.name, checkpoint, origin, recipe, published_classes(entry, None))
+        return _fine_tune(path.stem, checkpoint, origin, recipe, labels)
+
+
+def _can_rename_coco(labels: LabelList | None) -> bool:
+    return labels is None or len(labels.names) == len(coco.LABELS)
+
+
+def _find_published(checkpoint: Checkpoint, entries: list[ModelEntry]) -> ModelEntry | None:
+    """The entry that publishes this very file: by checksum, or by name where none is known."""
+    digest: Callable[[str], str] = cache(partial(download.file_digest, checkpoint.path))
+    for entry in entries:
+        spec, checksum = entry_spec(entry), entry.checksum
+        try:
+            # Most fine-tunes are told apart here, without the cost of a hash.
+            if count_classes(checkpoint.tensors, spec, entry.origin) != spec.classes:
+                continue
+        except CheckpointError:
+            continue
+        if checksum and digest(checksum.algorithm).startswith(checksum.digest):
+            return entry
+        if not checksum and checkpoint.path.name == entry.source.filename:
+            return entry
+    return None
+
+
+def _saved(checkpoint: Checkpoint, hints: Hints, labels: LabelList | None) -> _Resolved:
+    if hints.config is not None:
+        raise CheckpointError("objdet saved it with its settings, so it takes no config=")
+    parts, source = read_saved_model(checkpoint), "the file's metadata"
+    return _Resolved(
+        replace(parts, labels=renamed(parts.labels, labels)),
+        (f"objdet (saved from {parts.name})", source),
+        Sources.all(source),
+        "labels=" if labels else source,
+    )
+
+
+def _published(entry: ModelEntry, checkpoint: Checkpoint, classes: Classes) -> _Resolved:
+    recipe = Recipe(entry_spec(entry), Sources.all(f"the zoo's {entry.name}"))
+    return _convert(entry.name, checkpoint, entry.origin, recipe, classes)
+
+
+def _fine_tune(
+    name: str, checkpoint: Checkpoint, origin: Origin, recipe: Recipe, labels: LabelList | None
+) -> _Resolved:
+    count = count_classes(checkpoint.tensors, recipe.spec, origin)
+    if recipe.classes_setting and count != recipe.spec.classes:
+        raise CheckpointError(
+            f"it has {count} classes, but {recipe.classes_setting} is {recipe.spec.classes} in "
+            f"{recipe.sources.architecture}; pass the config that it was trained with as config="
+        )
+    spec = recipe.spec.replace(classes=count)
+    classes = own_classes(spec, origin, labels, recipe.names, recipe.names_source)
+    return _convert(name, checkpoint, origin, replace(recipe, spec=spec), classes)
+
+
+def _convert(
+    name: str, checkpoint: Checkpoint, origin: Origin, recipe: Recipe, classes: Classes
+) -> _Resolved:
+    spec, weights = convert(checkpoint.tensors, recipe.spec, origin, list(classes.names))
+    return _Resolved(
+        ModelParts(name, spec, weights, tuple(classes.names.values())),
+        (ORIGIN_NAMES[origin], "the tensors' names"),
+        recipe.sources,
+        classes.source,
+    )
+
+
+@contextmanager
+def _loading(path: Path, role: str = "") -> Iterator[None]:
+    try:
+        yield
+    except ObjdetError as error:
+        raise CheckpointError(f"cannot load {path}{role}: {error}") from error
+    except ValidationError as error:
+        raise CheckpointError(f"cannot load {path}{role}: {first_problem(error)}") from error

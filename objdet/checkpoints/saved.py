@@ -1,0 +1,81 @@
+"""objdet's own format: a safetensors file with a JSON description in its metadata.
+
+Every later release must read every earlier version; docs/checkpoints.md has the layout.
+"""
+
+import json
+from os import PathLike
+from pathlib import Path
+
+import torch
+from pydantic import ValidationError
+
+from objdet.checkpoints.atomic import replacing
+from objdet.checkpoints.convert import check_weights
+from objdet.checkpoints.parts import ModelParts
+from objdet.checkpoints.reading import Checkpoint
+from objdet.checkpoints.settings import first_problem
+from objdet.errors import CheckpointError, ObjdetError
+from objdet.specs import ModelSpec, Spec
+
+FORMAT_VERSION = 1
+_METADATA_KEY = "objdet"
+
+
+class _Description(Spec):
+    format_version: int
+    name: str
+    labels: tuple[str, ...]
+    spec: ModelSpec
+
+
+def save_model(parts: ModelParts, path: str | PathLike[str]) -> None:
+    """Write a model in fp32. A file already at `path` stays whole until the new one is."""
+    from safetensors.torch import save
+
+    path = Path(path).expanduser()
+    if path.suffix.lower() != ".safetensors":
+        raise ObjdetError(f"cannot save to {path}: the name must end in .safetensors")
+    description = _Description(
+        format_version=FORMAT_VERSION, name=parts.name, labels=parts.labels, spec=parts.spec
+    )
+    tensors = {
+        key: tensor.detach().to(
+            "cpu", torch.float32, copy=True, memory_format=torch.contiguous_format
+        )
+        for key, tensor in parts.weights.items()
+    }
+    # Defaults are written out too, so that a later change of default cannot alter this model.
+    data = save(tensors, {_METADATA_KEY: json.dumps(description.model_dump(mode="json"))})
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as partial:
+            partial.write_bytes(data)
+    except OSError as error:
+        raise ObjdetError(f"cannot save to {path}: {error.strerror or error}") from error
+
+
+def is_saved_model(checkpoint: Checkpoint) -> bool:
+    return _METADATA_KEY in checkpoint.extras
+
+
+def read_saved_model(checkpoint: Checkpoint) -> ModelParts:
+    try:
+        content = json.loads(checkpoint.extras[_METADATA_KEY])
+        version = content["format_version"]
+        if version > FORMAT_VERSION:
+            raise CheckpointError(
+                f"it has format version {version}, and this objdet reads up to {FORMAT_VERSION}; "
+                "upgrade objdet"
+            )
+        description = _Description.model_validate(content)
+    except ValidationError as error:
+        raise CheckpointError(f"its description is damaged: {first_problem(error)}") from error
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise CheckpointError(f"its description is damaged: {error!r}") from error
+    spec, labels = description.spec, description.labels
+    if len(labels) != spec.classes:
+        raise CheckpointError(f"it has {len(labels)} names for {spec.classes} classes")
+    weights = {key: tensor.float() for key, tensor in checkpoint.tensors.items()}
+    check_weights(spec, weights)
+    return ModelParts(description.name, spec, weights, labels)

@@ -1,0 +1,188 @@
+"""Reading a training config so that no setting is passed over unseen."""
+
+import os
+import reprlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+from pydantic import ValidationError
+
+from objdet.errors import CheckpointError
+from objdet.specs import Thresholds
+from objdet.textfiles import read_text
+
+LARGEST_CONFIG = 1_000_000
+
+T = TypeVar("T")
+_REQUIRED: Any = object()
+
+
+class Section:
+    """A dict in a config. `finish` refuses every key that was neither read nor waived."""
+
+    def __init__(self, values: Any, path: str = "") -> None:
+        if not isinstance(values, Mapping):
+            raise CheckpointError(f"{path or 'the config'} is not a group of settings")
+        self._values = values
+        self._path = path
+        self._seen: set[str] = set()
+        self._children: dict[str, Section] = {}
+
+    def __contains__(self, key: str) -> bool:
+        return self._values.get(key) is not None
+
+    def name(self, key: object) -> str:
+        return f"{self._path}.{key}" if self._path else str(key)
+
+    def get(self, key: str, kind: Callable[[Any], T], default: T = _REQUIRED) -> T:
+        """The value of `key` through `kind`, or `default` where it is absent or None."""
+        self._seen.add(key)
+        if key not in self:
+            if default is _REQUIRED:
+                raise CheckpointError(f"the config has no {self.name(key)}")
+            return default
+        try:
+            return kind(self._values[key])
+        except (TypeError, ValueError, OverflowError) as error:
+            self.refuse(key, str(error))
+
+    def choose(self, key: str, choices: Mapping[Any, T], default: Any = _REQUIRED) -> T:
+        """What `choices` has for the value of `key`. A list matches a tuple."""
+        value = self.get(key, lambda found: tuple(found) if _is_list(found) else found, default)
+        # Compared one by one, since the value need not be hashable.
+        if value not in list(choices):
+            self.refuse(key, f"objdet runs only {' or '.join(map(repr, choices))}", value)
+        return choices[value]
+
+    def one_of(self, key: str, *choices: T, default: Any = _REQUIRED) -> T:
+        return self.choose(key, {choice: choice for choice in choices}, default)
+
+    def spelling(self, *keys: str) -> str:
+        """The first of a setting's names that the config uses."""
+        return next((key for key in keys if key in self), keys[0])
+
+    def require(self, **settings: Any) -> None:
+        """Refuse any of these settings unless it is absent or has the given value."""
+        for key, value in settings.items():
+            self.one_of(key, value, default=value)
+
+    def waive(self, keys: str) -> None:
+        """Accept settings, separated by spaces, that do not change inference."""
+        self._seen.update(keys.split())
+
+    def waive_rest(self) -> None:
+        self._seen.update(self._values)
+
+    def section(self, key: str, *, optional: bool = False) -> "Section":
+        if key not in self._children:
+            values = self.get(key, unchanged, {} if optional else _REQUIRED)
+            self._children[key] = Section(values, self.name(key))
+        return self._children[key]
+
+    def refuse(self, key: str, reason: str, default: Any = None) -> NoReturn:
+        value = reprlib.repr(self._values.get(key, default))
+        raise CheckpointError(f"{self.name(key)} = {value} is not supported: {reason}")
+
+    def finish(self) -> None:
+        for key in self._values:
+            if key not in self._seen:
+                self.refuse(key, "objdet does not know this setting, which may change results")
+        for child in self._children.values():
+            child.finish()
+
+
+def number(value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < 1e19:
+        raise TypeError("it must be a number")
+    return float(value)
+
+
+def positive(value: Any) -> float:
+    if number(value) <= 0:
+        raise ValueError("it must be above 0")
+    return float(value)
+
+
+def fraction(value: Any) -> float:
+    if not 0 <= number(value) <= 1:
+        raise ValueError("it must be from 0 to 1")
+    return float(value)
+
+
+def integer(value: Any) -> int:
+    if not number(value).is_integer():
+        raise TypeError("it must be a whole number")
+    return int(value)
+
+
+def count(value: Any) -> int:
+    return integer(positive(value))
+
+
+def layer_count(value: Any) -> int:
+    if not 0 <= integer(value) <= 64:
+        raise ValueError("it must be from 0 to 64")
+    return int(value)
+
+
+def unchanged(value: Any) -> Any:
+    return value
+
+
+def flag(value: Any) -> bool:
+    if value not in (True, False):
+        raise TypeError("it must be true or false")
+    return bool(value)
+
+
+def text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError("it must be a string")
+    return value
+
+
+def list_of(kind: Callable[[Any], T], length: int | None = None) -> Callable[[Any], tuple[T, ...]]:
+    def read(value: Any) -> tuple[T, ...]:
+        if not _is_list(value) or not value or len(value) != (length or len(value)):
+            raise TypeError(f"it must be a list of {length or 'one or more'} values")
+        return tuple(map(kind, value))
+
+    return read
+
+
+def three(kind: Callable[[Any], float]) -> Callable[[Any], tuple[float, float, float]]:
+    """A value for each colour channel. A list of one serves all three."""
+
+    def read(value: Any) -> tuple[float, float, float]:
+        is_single = _is_list(value) and len(value) == 1
+        first, second, third = list_of(kind, 3)(value * 3 if is_single else value)
+        return first, second, third
+
+    return read
+
+
+def read_config(path: Path) -> str:
+    """A config's text. Anything too large to be one is refused before a parser sees it."""
+    if os.path.isfile(path) and path.stat().st_size > LARGEST_CONFIG:  # noqa: PTH113
+        raise CheckpointError(f"{path} is too large to be a config")
+    return read_text(path)
+
+
+def thresholds(floor: float, iou_threshold: float, max_detections: int) -> Thresholds:
+    """A config's own threshold is the floor; the default for looking at is never below it."""
+    return Thresholds(
+        min_score=max(Thresholds().min_score, floor),
+        floor=floor,
+        iou_threshold=iou_threshold,
+        max_detections=max_detections,
+    )
+
+
+def first_problem(error: ValidationError) -> str:
+    problem = error.errors()[0]
+    return f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}"
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple)

@@ -1,0 +1,117 @@
+"""Parsing a pickle without importing or calling anything that it names.
+
+Every class or function becomes an inert `StandIn` that records its arguments. Tensors and arrays
+are built from those records afterwards, by objdet's own code.
+"""
+
+import pickle
+from collections.abc import Callable
+from typing import IO, Any, ClassVar, NoReturn, Self
+
+from objdet.errors import CheckpointError
+
+# Calls that only rebuild data. Any other would have run code, so the file is refused.
+_DATA_CALLS = {
+    "builtins": "bytearray bytes complex frozenset getattr list range set slice tuple",
+    "_codecs": "encode",
+    "collections": "Counter defaultdict deque",
+    "copyreg": "_reconstructor",
+    "datetime": "date datetime time timedelta timezone",
+    "mmengine.config.config": "Config ConfigDict",
+    "numpy": "dtype",
+    "numpy.core.multiarray": "_reconstruct scalar",
+    "numpy.core.numeric": "_frombuffer",
+    "pathlib": "Path PosixPath PurePosixPath PureWindowsPath WindowsPath",
+    "torch": "Size device",
+    "torch._tensor": "_rebuild_from_type_v2",
+    "torch._utils": "_rebuild_parameter _rebuild_parameter_with_state _rebuild_tensor "
+    "_rebuild_tensor_v2 _rebuild_tensor_v3",
+}
+_ALIASES = {
+    "__builtin__": "builtins",
+    "copy_reg": "copyreg",
+    "numpy._core.multiarray": "numpy.core.multiarray",
+    "numpy._core.numeric": "numpy.core.numeric",
+    "pathlib._local": "pathlib",
+}
+
+
+class StandIn:
+    """In place of an object in a pickle: the `name` of its class or builder, and what it was given.
+
+    A class that the pickle only mentions is a subclass of this one.
+    """
+
+    name: ClassVar[str] = ""
+    is_data: ClassVar[bool] = False
+    args: tuple[Any, ...]
+    state: Any
+    items: dict[Any, Any]
+
+    def __new__(cls, *args: Any, **_keywords: Any) -> Self:
+        self = super().__new__(cls)
+        self.args, self.state, self.items = args, None, {}
+        return self
+
+    def __init__(self, *_args: Any) -> None:
+        # A plain object is restored through __new__ alone; only a call arrives here.
+        if not self.is_data:
+            self()
+
+    def __call__(self, *_args: Any) -> NoReturn:
+        raise CheckpointError(
+            f"its pickle would run code ({self.name[:100]!r}), so it was refused and nothing was "
+            "run; if you trust it, save its state_dict alone where it was trained"
+        )
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.items[key] = value
+
+    def append(self, _value: Any) -> None:
+        """List subclasses are filled through this. None of them matters to inference."""
+
+
+class _Dict(dict[Any, Any]):
+    def __setstate__(self, _state: Any) -> None:
+        """Drop attributes, such as a state dict's `_metadata`."""
+
+
+class _Unpickler(pickle._Unpickler):
+    """The pure-Python unpickler: the C one sizes its memo by an index from the file."""
+
+    dispatch = pickle._Unpickler.dispatch.copy()  # type: ignore[misc]
+
+    def find_class(self, module: str, name: str) -> type:
+        module = _ALIASES.get(module, module)
+        if (module, name) == ("collections", "OrderedDict"):
+            return _Dict
+        is_data = name in _DATA_CALLS.get(module, "").split()
+        return type("StandIn", (StandIn,), {"name": f"{module}.{name}", "is_data": is_data})
+
+    def _load_bytearray8(self: Any) -> None:
+        # The stock reader fills a buffer of the claimed size before it reads a byte.
+        self.append(self.read(int.from_bytes(self.read(8), "little")))
+
+    def get_extension(self, code: int) -> NoReturn:
+        raise pickle.UnpicklingError(f"extension code {code}")
+
+    dispatch[pickle.BYTEARRAY8[0]] = _load_bytearray8
+
+
+def unpickle(file: IO[bytes], persistent_load: Callable[[Any], Any] | None = None) -> Any:
+    """The next pickle in `file`, as plain containers and stand-ins."""
+    unpickler = _Unpickler(file, encoding="latin1")
+    if persistent_load:
+        unpickler.persistent_load = persistent_load  # type: ignore[method-assign, assignment]
+    return unpickler.load()
+
+
+def fields(value: Any) -> dict[Any, Any]:
+    """The entries of a dict, or those of a stand-in for a dict or a namespace. Else nothing."""
+    if isinstance(value, StandIn):
+        holders = (value.items, *value.args[:1], value.state)
+        return next((holder for holder in holders if isinstance(holder, dict) and holder), {})
+    return value if isinstance(value, dict) else {}
