@@ -1,0 +1,195 @@
+"""The model that `objdet.load` returns."""
+
+import copy
+import os
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, TypedDict, Unpack
+
+import numpy as np
+import torch
+from PIL import Image
+
+from objdet.batching import reorder
+from objdet.checkpoints.parts import ModelParts
+from objdet.checkpoints.saved import save_model
+from objdet.errors import ObjdetError
+from objdet.images import ImageSource, list_images, source_path
+from objdet.options import Classes, choose_classes, choose_thresholds, positive
+from objdet.pipeline import Outcome, Pipeline, own_pixels
+from objdet.results import Result
+from objdet.runtime.engine import Settings
+from objdet.runtime.fingerprint import fingerprint
+from objdet.runtime.target import Target
+from objdet.specs import Thresholds
+from objdet.tiling import check_tile, predict_tiled
+
+Images = Iterable[ImageSource] | str | os.PathLike[str]
+
+
+class Options(TypedDict, total=False):
+    """The options of `Detector.predict`."""
+
+    min_score: float | None
+    iou_threshold: float | None
+    max_detections: int | None
+    classes: Classes | None
+    tile: int | None
+
+
+class Detector:
+    """A loaded model. Threads may share one, and it can be pickled, weights included.
+
+    `device`, `precision` and `backend` say what was chosen, and `thresholds` holds the defaults.
+    """
+
+    def __init__(
+        self, parts: ModelParts, target: Target, thresholds: Thresholds | None = None
+    ) -> None:
+        chosen = target.settle()
+        self._parts, self._target = parts, target
+        self._pipeline = Pipeline(parts, chosen)
+        self.name, self.labels = parts.name, parts.labels
+        self.device, self.precision, self.backend = chosen.device, chosen.precision, chosen.backend
+        self.has_masks = self._pipeline.engine.network.has_masks
+        self.thresholds = thresholds or parts.spec.thresholds
+
+    def predict(
+        self,
+        image: ImageSource,
+        *,
+        min_score: float | None = None,
+        iou_threshold: float | None = None,
+        max_detections: int | None = None,
+        classes: Classes | None = None,
+        tile: int | None = None,
+    ) -> Result:
+        """Find the objects in a path, bytes, a binary file, a PIL image, an array or a tensor.
+
+        `None` means the model's own setting. `classes` takes names or ids, and applies before
+        `max_detections`. With `tile`, overlapping squares of that side are searched as well as the
+        whole image, and `max_detections` holds for each of them.
+        """
+        settings = self._settings(min_score, iou_threshold, max_detections, classes, tile)
+        if tile is not None:
+            return self._tiled(image, tile, settings, self._pipeline.engine.batch_size)
+        return self._pipeline.start([self._pipeline.read(image)], settings)()[0]
+
+    def predict_many(
+        self,
+        images: Images,
+        *,
+        batch_size: int | None = None,
+        on_error: Callable[[Any, ObjdetError], object] | None = None,
+        **options: Unpack[Options],
+    ) -> Iterator[Result]:
+        """Lazily, and in order, the results for any iterable of images or for a folder.
+
+        A broken image raises, unless `on_error(source, error)` is given: then it is passed over.
+        """
+        sources: dict[int, ImageSource] = {}
+
+        def remembered(images: Iterable[ImageSource]) -> Iterator[ImageSource]:
+            for position, source in enumerate(images):
+                sources[position] = source
+                yield source
+
+        def results(outcomes: Iterable[Outcome]) -> Iterator[Result]:
+            for position, outcome in enumerate(outcomes):
+                source = sources.pop(position)
+                if isinstance(outcome, Result):
+                    yield outcome
+                elif on_error is None:
+                    raise outcome
+                else:
+                    on_error(source, outcome)
+
+        batches = self.predict_batches(remembered(_each(images)), batch_size=batch_size, **options)
+        return results(reorder(batches))
+
+    def predict_batches(
+        self, images: Images, *, batch_size: int | None = None, **options: Unpack[Options]
+    ) -> Iterator[list[tuple[int, Outcome]]]:
+        """Each batch as soon as it ends: positions in `images`, with their results or errors."""
+        settings, sources = self._settings(**options), _each(images)
+        default = self._pipeline.engine.batch_size
+        size = default if batch_size is None else positive("batch_size", batch_size)
+        if (tile := options.get("tile")) is None:
+            return self._pipeline.batches(sources, settings, size)
+
+        def outcome(source: ImageSource) -> Outcome:
+            try:
+                return self._tiled(source, tile, settings, size)
+            except ObjdetError as error:
+                return error
+
+        return ([(position, outcome(source))] for position, source in enumerate(sources))
+
+    def for_evaluation(self) -> "Detector":
+        """The same model, with the settings behind its published AP as its defaults."""
+        spec, twin = self._parts.spec, copy.copy(self)
+        twin.thresholds = spec.evaluation or spec.thresholds.replace(
+            min_score=spec.thresholds.floor
+        )
+        return twin
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one `.safetensors` file, in full precision, that `objdet.load` opens."""
+        save_model(self._parts, path)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the weights, the architecture and the labels."""
+        return fingerprint(self._parts)
+
+    def __repr__(self) -> str:
+        return (
+            f"Detector({self.name!r}, classes={len(self.labels)}, masks={self.has_masks}, "
+            f"device={self.device!r}, precision={self.precision!r}, backend={self.backend!r})"
+        )
+
+    def __copy__(self) -> "Detector":
+        twin = object.__new__(Detector)
+        vars(twin).update(vars(self))
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Each "auto" is settled anew, since the other end may have other hardware.
+        return Detector, (self._parts, self._target, self.thresholds)
+
+    def _settings(
+        self,
+        min_score: float | None = None,
+        iou_threshold: float | None = None,
+        max_detections: int | None = None,
+        classes: Classes | None = None,
+        tile: int | None = None,
+    ) -> Settings:
+        if tile is not None:
+            check_tile(tile)
+        thresholds = choose_thresholds(self.thresholds, min_score, iou_threshold, max_detections)
+        return Settings(thresholds, choose_classes(self.labels, classes))
+
+    def _tiled(self, image: ImageSource, tile: int, settings: Settings, batch_size: int) -> Result:
+        def predict_tiles(tiles: Iterable[ImageSource]) -> Iterator[Result]:
+            for outcome in reorder(batches(tiles)):
+                if isinstance(outcome, ObjdetError):
+                    raise outcome
+                yield outcome
+
+        batches = partial(self._pipeline.batches, settings=settings, batch_size=batch_size)
+        return predict_tiled(own_pixels(image), tile, predict_tiles, source=source_path(image))
+
+
+def _each(images: Images) -> Iterable[ImageSource]:
+    if isinstance(images, str | os.PathLike):
+        if not Path(images).is_dir():
+            raise ObjdetError(f"{images} is not a folder; for one image, call predict")
+        return list_images(images)
+    # Iterating over one image would treat each of its rows, or bytes, as an image.
+    one_array = isinstance(images, np.ndarray | torch.Tensor) and images.ndim in (2, 3)
+    one_file = isinstance(images, bytes | Image.Image) or hasattr(images, "readinto")
+    if one_array or one_file or not isinstance(images, Iterable):
+        raise ObjdetError("predict_many takes several images or a folder; for one, call predict")
+    return images

@@ -1,0 +1,97 @@
+"""What goes into a network's forward, and what comes out."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from objdet.masks import Mask
+from objdet.ops import Ops
+from objdet.ops.anchors import Grid
+from objdet.ops.candidates import Picks
+from objdet.specs import ModelSpec
+
+Floats = NDArray[np.float32]
+
+
+class Request(NamedTuple):
+    """One call's settings. They are device tensors, since a CUDA graph freezes Python numbers.
+
+    `sizes` is [batch, 2]: each image's width and height before padding. `allowed` has a flag for
+    every class.
+    """
+
+    sizes: Tensor
+    min_score: Tensor
+    floor: Tensor
+    iou_threshold: Tensor
+    allowed: Tensor
+
+
+class Output(NamedTuple):
+    """Padded detections by falling score, in input pixels. An empty slot scores 0 or less.
+
+    `peak` is not finite if an activation was not. `masks` is [batch, slots, rows, columns].
+    """
+
+    peak: Tensor
+    boxes: Tensor
+    scores: Tensor
+    classes: Tensor
+    masks: Tensor | None = None
+    mask_scores: Tensor | None = None
+
+
+class Network(nn.Module):
+    has_masks = False
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        self.classes = spec.classes
+        self.softmax_width = spec.classes + spec.unused_classes + 1
+
+    def load(self, weights: Mapping[str, Tensor]) -> None:
+        """Take these tensors without copying them; none is ever written to."""
+        self.load_state_dict(weights, assign=True)
+
+    def forward(self, images: Tensor, request: Request, limit: int, ops: Ops) -> Output:
+        """At most `limit` detections in each of the normalised NCHW `images`."""
+        raise NotImplementedError
+
+    def place_mask(self, grid: Floats, box: Floats, width: int, height: int) -> Mask:
+        """One of the output's masks on the photo, given its box there before clipping."""
+        raise NotImplementedError
+
+
+def peak_of(*activations: Tensor) -> Tensor:
+    """The greatest value, to which NaN and overflow both propagate."""
+    return torch.stack([values.amax().float() for values in activations]).amax()
+
+
+def select_per_level(
+    tables: Sequence[Tensor], grid: Grid, floor: Tensor, k: int, allowed: Tensor | None, ops: Ops
+) -> Picks:
+    picks = [ops.select(table, floor, k, allowed) for table in tables]
+    return Picks.join(picks, grid.first_anchors)
+
+
+def whole_image_mask(
+    grid: Floats, width: int, height: int, threshold: float, inside: NDArray[np.bool_]
+) -> Mask:
+    """A mask from a grid that spans the photo, keeping only the window around cells `inside`."""
+    window, extent, borders = [], [], []
+    for cells, side in ((inside.any(1), height), (inside.any(0), width)):
+        used = np.flatnonzero(cells)
+        first, stop = (int(used[0]) - 1, int(used[-1]) + 2) if len(used) else (0, 1)
+        window.append(slice(max(first, 0), stop))
+        # Resizing repeats the outermost cells, where a Mask would fade to zero.
+        borders.append((int(first < 0), int(stop > len(cells))))
+        extent.append((first * side / len(cells), stop * side / len(cells)))
+    (top, bottom), (left, right) = extent
+    local = np.pad(grid[tuple(window)].astype(np.float32), borders, mode="edge")
+    return Mask.from_grid(
+        local, (left, top, right, bottom), width=width, height=height, threshold=threshold
+    )

@@ -1,0 +1,101 @@
+"""DETR. It needs no anchors and no NMS: each query gives at most one detection."""
+
+import torch
+from torch import Tensor, nn
+
+from objdet import specs
+from objdet.models.base import Network, Output, Request, peak_of
+from objdet.nn.layers import Conv, Layer, LayerNorm, Linear, Stage, nhwc
+from objdet.nn.resnet import ResNet
+from objdet.nn.transformer import Block, sine_positions
+from objdet.ops import Ops
+from objdet.ops.boxes import corners_around
+from objdet.ops.candidates import Picks, take_rows
+
+
+class Body(Stage):
+    def __init__(self, spec: specs.Detr) -> None:
+        super().__init__()
+        self.trunk = ResNet(spec.trunk, first_stage=3)
+        self.projection = Conv(self.trunk.channels[-1], spec.width, 1)
+
+    def forward(self, images: Tensor) -> tuple[Tensor]:
+        return (nhwc(self.projection(self.trunk(images)[-1])),)
+
+
+class Encoder(Stage):
+    quantisable = False
+
+    def __init__(self, spec: specs.Detr) -> None:
+        super().__init__()
+        self.input_shapes = [(-1, -1, spec.width), (1, -1, spec.width)]
+        self.blocks = nn.ModuleList(
+            Block(spec, cross=False, precise=False) for _ in range(spec.layers)
+        )
+
+    def forward(self, x: Tensor, positions: Tensor) -> tuple[Tensor]:
+        for block in self.blocks:
+            x = block(x, positions)
+        return (x,)
+
+
+class Decoder(Stage):
+    """Returns each query's class logits, and its centre and size as shares of the image."""
+
+    quantisable = False
+
+    def __init__(self, spec: specs.Detr, softmax_width: int) -> None:
+        super().__init__()
+        width = spec.width
+        self.input_shapes = [(-1, -1, width), (1, -1, width)]
+        self.queries = Layer(spec.queries, width, bias=False, precise=True)
+        self.blocks = nn.ModuleList(
+            Block(spec, cross=True, precise=True) for _ in range(spec.layers)
+        )
+        self.norm = LayerNorm(width)
+        self.classifier = Linear(width, softmax_width, precise=True).per_class(background=True)
+        self.boxes = nn.Sequential(
+            Linear(width, width, "relu", precise=True),
+            Linear(width, width, "relu", precise=True),
+            Linear(width, 4, precise=True),
+        )
+
+    def forward(self, memory: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        keys = memory + positions
+        x = torch.zeros_like(self.queries.weight).expand(memory.shape[0], -1, -1)
+        for block in self.blocks:
+            x = block(x, self.queries.weight, keys, memory)
+        x = self.norm(x)
+        return self.classifier(x), self.boxes(x).sigmoid()
+
+
+class Detr(Network):
+    def __init__(self, model: specs.ModelSpec) -> None:
+        super().__init__(model)
+        assert isinstance(model.network, specs.Detr)
+        self.body = Body(model.network)
+        self.encoder = Encoder(model.network)
+        self.decoder = Decoder(model.network, self.softmax_width)
+
+    def forward(self, images: Tensor, request: Request, limit: int, ops: Ops) -> Output:
+        (features,) = self.body(images)
+        _, rows, columns, width = features.shape
+        positions = sine_positions(rows, columns, width, images.device)
+        (memory,) = self.encoder(features.flatten(1, 2).float(), positions)
+        logits, shares = self.decoder(memory.float(), positions)
+        picks = best_class_per_query(logits.softmax(-1)[..., : self.classes], request, limit, ops)
+        boxes = query_boxes(shares, picks, request)
+        return Output(peak_of(logits, shares), boxes, picks.scores, picks.classes)
+
+
+def best_class_per_query(scores: Tensor, request: Request, limit: int, ops: Ops) -> Picks:
+    """The best `limit` queries, each under its likeliest class if that one is allowed."""
+    scores, classes = scores.max(-1)
+    picks = ops.select((scores * request.allowed[classes])[..., None], request.min_score, limit)
+    return picks._replace(classes=classes.gather(1, picks.rows))
+
+
+def query_boxes(shares: Tensor, picks: Picks, request: Request) -> Tensor:
+    """The picked queries' corners in input pixels."""
+    shares = take_rows(shares.float(), picks.rows)
+    return corners_around(shares[..., :2], shares[..., 2:]) * request.sizes.repeat(1, 2)[:, None]

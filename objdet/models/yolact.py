@@ -1,0 +1,155 @@
+"""YOLACT and YOLACT++."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from objdet import specs
+from objdet.errors import ObjdetError
+from objdet.masks import Mask
+from objdet.models.base import Floats, Network, Output, Request, peak_of, whole_image_mask
+from objdet.nn.darknet import Darknet53
+from objdet.nn.fpn import FPN
+from objdet.nn.layers import Conv, Stage, conv_stack, nchw, nhwc
+from objdet.nn.resnet import ResNet
+from objdet.nn.tower import Tower, by_anchor
+from objdet.ops import Ops
+from objdet.ops.anchors import AnchorGrid
+from objdet.ops.candidates import EMPTY, Candidates
+
+# A prototype depends on cells of the finest level up to this far away.
+_PROTOTYPE_REACH = 4
+# Windows grow in steps, since a backend prepares its kernels anew for every shape.
+_WINDOW_STEP = 8
+
+
+class Body(Stage):
+    """Returns the finest level, then each level's head features, then its class logits."""
+
+    def __init__(self, spec: specs.Yolact, per_cell: int, softmax_width: int) -> None:
+        super().__init__()
+        first, width = spec.pyramid.first_stage, spec.pyramid.channels
+        self.trunk: ResNet | Darknet53 = (
+            ResNet(spec.trunk, first) if isinstance(spec.trunk, specs.ResNet) else Darknet53(first)
+        )
+        self.fpn = FPN(spec.pyramid, self.trunk.channels)
+        self.shared = Conv(width, 256, 3, "relu")
+        self.classifier = Conv(256, per_cell * softmax_width, 3)
+        self.classifier.per_class(per_cell, background=True)
+
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        levels = self.fpn(self.trunk(images))
+        features = [self.shared(level) for level in levels]
+        return tuple(map(nhwc, [levels[0], *features, *map(self.classifier, features)]))
+
+
+class ProtoNet(Stage):
+    def __init__(self, inputs: int, prototypes: int) -> None:
+        super().__init__()
+        self.input_shapes = [(-1, -1, -1, inputs)]
+        self.convs = conv_stack(inputs, [256] * 3)
+        self.fine = Conv(256, 256, 3, "relu")
+        self.output = Conv(256, prototypes, 1, "relu")
+
+    def forward(self, finest: Tensor) -> tuple[Tensor]:
+        x = F.interpolate(self.convs(nchw(finest)), scale_factor=2.0, mode="bilinear")
+        return (nhwc(self.output(self.fine(x))),)
+
+
+class Rescorer(nn.Module):
+    """Predicts, for every class, how well a mask would overlap the true one."""
+
+    def __init__(self, classes: int) -> None:
+        super().__init__()
+        widths = pairwise([1, 8, 16, 32, 64, 128])
+        self.convs = nn.Sequential(*(Conv(*io, 3, "relu", stride=2, padding=0) for io in widths))
+        self.output = Conv(128, classes, 1, "relu").per_class()
+
+    def forward(self, masks: Tensor, classes: Tensor) -> Tensor:
+        overlaps: Tensor = self.output(self.convs(nchw(masks.flatten(0, 1)[..., None])))
+        return overlaps.amax((2, 3)).gather(1, classes.reshape(-1, 1)).view_as(classes).float()
+
+
+class Yolact(Network):
+    has_masks = True
+
+    def __init__(self, model: specs.ModelSpec) -> None:
+        super().__init__(model)
+        assert isinstance(model.network, specs.Yolact)
+        self.spec = spec = model.network
+        size = model.preprocess.size
+        if spec.rescore and isinstance(size, specs.Stretch) and min(size.height, size.width) < 249:
+            raise ObjdetError("YOLACT++ needs an image_size of 249 or more to score its masks")
+        self.anchors = AnchorGrid(spec.anchors)
+        per_cell = self.anchors.per_cell[0]
+        self.body = Body(spec, per_cell, self.softmax_width)
+        self.deltas = Tower([], Conv(256, per_cell * 4, 3), 4)
+        self.coefficients = Tower([], Conv(256, per_cell * spec.prototypes, 3), spec.prototypes)
+        self.protonet = ProtoNet(spec.pyramid.channels, spec.prototypes)
+        self.rescorer = Rescorer(self.classes) if spec.rescore else None
+
+    def forward(self, images: Tensor, request: Request, limit: int, ops: Ops) -> Output:
+        finest, *heads = self.body(images)
+        features, logits = heads[: len(heads) // 2], heads[len(heads) // 2 :]
+        grid = self.anchors(images, features)
+        scores = by_anchor(logits, self.softmax_width).float().softmax(-1)[..., : self.classes]
+        # The floor applies to an anchor's best class: its other classes may score lower.
+        scores = scores * (scores.amax(-1, keepdim=True) > request.floor)
+        picks = ops.select_per_class(
+            scores, request.min_score, self.spec.candidates, request.allowed
+        )
+        deltas = self.deltas(features, grid, picks, ops.static)
+        found = ops.decode(picks, deltas, grid, self.spec.coder, request.sizes)
+        found = ops.suppress(found, request.iou_threshold, limit, fast=True)
+
+        coefficients = self.coefficients(features, grid, found, ops.static).tanh()
+        masks = self._masks(finest, coefficients, found, request.sizes, ops.static)
+        peak = peak_of(*logits, deltas.abs(), masks)
+        mask_scores = None
+        if self.rescorer is not None:
+            mask_scores = found.scores.clamp(min=0) * self.rescorer(masks, found.classes)
+        return Output(peak, found.boxes, found.scores, found.classes, masks, mask_scores)
+
+    def _masks(
+        self, finest: Tensor, coefficients: Tensor, found: Candidates, sizes: Tensor, dense: bool
+    ) -> Tensor:
+        """Probabilities over the whole image, zero beyond one cell around each box."""
+        covered = []
+        for axis, side in enumerate((2 * finest.shape[2], 2 * finest.shape[1])):
+            low, high = (found.boxes[..., axis::2] / sizes[:, None, axis, None] * side).unbind(-1)
+            cells = torch.arange(side, device=finest.device)
+            within = (cells >= low[..., None] - 1) & (cells < high[..., None] + 1)
+            covered.append(within & (found.scores > EMPTY)[..., None])
+        columns, rows = covered
+
+        def assemble(cells: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+            (prototypes,) = self.protonet(cells)
+            logits: Tensor = coefficients @ prototypes.flatten(1, 2).float().transpose(1, 2)
+            masks = logits.sigmoid_().unflatten(2, prototypes.shape[1:3])
+            return masks.mul_(rows[..., None]).mul_(columns[..., None, :])
+
+        if dense:
+            return assemble(finest, rows, columns)
+        masks = coefficients.new_zeros(*rows.shape, columns.shape[-1])
+        if rows.any() and columns.any():
+            (top, bottom), (left, right) = _window(rows), _window(columns)
+            down, across = slice(2 * top, 2 * bottom), slice(2 * left, 2 * right)
+            window = finest[:, top:bottom, left:right].contiguous()
+            masks[..., down, across] = assemble(window, rows[..., down], columns[..., across])
+        return masks
+
+    def place_mask(self, grid: Floats, box: Floats, width: int, height: int) -> Mask:
+        return whole_image_mask(grid, width, height, 0.5, inside=grid >= 0.5)
+
+
+def _window(covered: Tensor) -> tuple[int, int]:
+    """Along one axis, the cells of the finest level that the covered prototypes depend on."""
+    used = covered.flatten(0, 1).any(0).nonzero()
+    side = covered.shape[-1] // 2
+    first = max(0, int(used[0]) // 2 - _PROTOTYPE_REACH)
+    needed = int(used[-1]) // 2 + 1 + _PROTOTYPE_REACH - first
+    length = min(side, needed + -needed % _WINDOW_STEP)
+    first = min(first, side - length)
+    return first, first + length

@@ -1,0 +1,1 @@
+"""The layers and trunks that every model shares."""

@@ -1,0 +1,175 @@
+"""Inference-only layers. BatchNorm is already folded into them, and they start without data."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Literal, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from objdet.ops.sampling import deformed_patches
+
+Activation = Literal["none", "relu", "leaky_relu"]
+LEAKY_SLOPE = 0.1
+
+
+class ClassRows(NamedTuple):
+    """Says that a layer's outputs are `groups` x classes x `fields`.
+
+    With `background`, each group ends in the unused classes and a background row.
+    """
+
+    groups: int = 1
+    fields: int = 1
+    background: bool = False
+
+
+class Layer(nn.Module):
+    """A weight and a bias. A `precise` layer stays in fp32 whatever the model runs in."""
+
+    weight: Tensor
+    bias: Tensor
+
+    def __init__(self, *shape: int, bias: bool = True, precise: bool = False) -> None:
+        super().__init__()
+        self.precise = precise
+        self.class_rows: ClassRows | None = None
+        self.original_shape = shape
+        self.register_buffer("weight", torch.empty(shape, device="meta"))
+        self.register_buffer("bias", torch.empty(shape[0], device="meta") if bias else None)
+
+    def adopt(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+        """Rearrange tensors of the `original_shape`, which torch's own layer would hold."""
+        return weight, bias
+
+    def per_class(self, groups: int = 1, fields: int = 1, background: bool = False) -> Self:
+        """Mark the outputs as `ClassRows`, so that a converter can move and drop classes."""
+        self.class_rows = ClassRows(groups, fields, background)
+        return self
+
+
+class Affine(Layer):
+    """A convolution or a linear map, with what follows it. A runtime may set `fused` to do both."""
+
+    def __init__(self, *shape: int, activation: Activation, precise: bool = False) -> None:
+        super().__init__(*shape, precise=precise)
+        self.activation = activation
+        self.fused: Callable[[Tensor, Tensor | None], Tensor] | None = None
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """activation(layer(x) + residual). The residual may be overwritten."""
+        x = x.to(self.bias.dtype)
+        if self.fused is not None:
+            return self.fused(x, residual)
+        return finish(self.apply_weight(x, self.bias), residual, self.activation)
+
+    def apply_weight(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        return F.linear(x, self.weight, bias)
+
+
+def finish(x: Tensor, residual: Tensor | None, activation: Activation) -> Tensor:
+    if residual is not None:
+        x = x.add_(residual)
+    if activation == "leaky_relu":
+        return F.leaky_relu_(x, LEAKY_SLOPE)
+    return x.relu_() if activation == "relu" else x
+
+
+class Linear(Affine):
+    def __init__(
+        self, inputs: int, outputs: int, activation: Activation = "none", precise: bool = False
+    ) -> None:
+        super().__init__(outputs, inputs, activation=activation, precise=precise)
+
+
+class MapLinear(Linear):
+    """A linear layer over a flattened map, whose original reads the map channel by channel."""
+
+    def __init__(self, channels: int, side: int, outputs: int) -> None:
+        super().__init__(channels * side * side, outputs, "relu")
+        self.channels = channels
+
+    def adopt(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+        return weight.unflatten(1, (self.channels, -1)).transpose(1, 2).flatten(1), bias
+
+
+class Conv(Affine):
+    """By default, padding keeps the size."""
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        kernel: int,
+        activation: Activation = "none",
+        *,
+        stride: int = 1,
+        padding: int | None = None,
+        dilation: int = 1,
+        groups: int = 1,
+    ) -> None:
+        super().__init__(outputs, inputs // groups, kernel, kernel, activation=activation)
+        self.stride, self.dilation, self.groups = stride, dilation, groups
+        self.padding = dilation * (kernel // 2) if padding is None else padding
+
+    def apply_weight(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        return F.conv2d(x, self.weight, bias, self.stride, self.padding, self.dilation, self.groups)
+
+
+class Deconv(Conv):
+    """A 2 x 2 transposed convolution of stride 2, as one that gives each cell its four pixels."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, 4 * outputs, 1, "relu")
+        self.original_shape = (inputs, outputs, 2, 2)
+
+    def adopt(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+        return weight.permute(2, 3, 1, 0).reshape(self.weight.shape), bias.repeat(4)
+
+
+class DeformConv(Conv):
+    """A deformable 3 x 3 convolution and ReLU."""
+
+    def __init__(
+        self, channels: int, stride: int, groups: int, offset_groups: int, modulated: bool
+    ) -> None:
+        super().__init__(channels, channels, 3, "relu", stride=3, padding=0, groups=groups)
+        self.offset_groups = offset_groups
+        self.offsets = Conv(channels, offset_groups * (27 if modulated else 18), 3, stride=stride)
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        patches = deformed_patches(x, self.offsets(x), self.offsets.stride, self.offset_groups)
+        return super().forward(patches, residual)
+
+
+class LayerNorm(Layer):
+    def __init__(self, width: int) -> None:
+        super().__init__(width, precise=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.layer_norm(x, self.original_shape, self.weight, self.bias)
+
+
+class Stage(nn.Module):
+    """A dense part of a network, which a backend may compile and replace as a whole.
+
+    It maps tensors to a tuple of tensors. `input_shapes` has -1 for each size that varies. Only a
+    `quantisable` stage may run in int8.
+    """
+
+    input_shapes: Sequence[Sequence[int]] = [(-1, 3, -1, -1)]
+    quantisable = True
+
+
+def conv_stack(inputs: int, widths: Sequence[int]) -> nn.Sequential:
+    """3 x 3 convolutions, each with its ReLU."""
+    return nn.Sequential(*(Conv(*pair, 3, "relu") for pair in pairwise([inputs, *widths])))
+
+
+def nhwc(x: Tensor) -> Tensor:
+    return x.permute(0, 2, 3, 1)
+
+
+def nchw(x: Tensor) -> Tensor:
+    return x.permute(0, 3, 1, 2)

@@ -1,0 +1,53 @@
+"""The bottleneck ResNet, with its ResNeXt and deformable variants."""
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from objdet import specs
+from objdet.nn.layers import Conv, DeformConv
+
+
+class Bottleneck(nn.Module):
+    def __init__(self, spec: specs.ResNet, stage: int, index: int, inputs: int) -> None:
+        super().__init__()
+        inner = spec.groups * spec.group_width << stage
+        outputs = spec.first_stage_channels << stage
+        stride = 2 if stage > 0 and index == 0 else 1
+        stride1, stride2 = (stride, 1) if spec.stride_in_1x1 else (1, stride)
+        self.conv1 = Conv(inputs, inner, 1, "relu", stride=stride1)
+        self.conv2 = (
+            DeformConv(inner, stride2, spec.groups, spec.offset_groups, spec.modulated)
+            if index in spec.deformable[stage]
+            else Conv(inner, inner, 3, "relu", stride=stride2, groups=spec.groups)
+        )
+        self.conv3 = Conv(inner, outputs, 1, "relu")
+        self.shortcut = Conv(inputs, outputs, 1, stride=stride) if index == 0 else nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        output: Tensor = self.conv3(self.conv2(self.conv1(x)), self.shortcut(x))
+        return output
+
+
+class ResNet(nn.Module):
+    """Returns the outputs of the stages from `first_stage` on; stage 0 has stride 4."""
+
+    def __init__(self, spec: specs.ResNet, first_stage: int) -> None:
+        super().__init__()
+        widths = [spec.first_stage_channels << stage for stage in range(4)]
+        self.first_stage = first_stage
+        self.channels = widths[first_stage:]
+        self.stem = Conv(3, spec.stem_channels, 7, "relu", stride=2)
+        self.stages = nn.ModuleList()
+        for stage, first_inputs in enumerate([spec.stem_channels, *widths[:-1]]):
+            inputs = [first_inputs] + [widths[stage]] * (spec.blocks[stage] - 1)
+            blocks = (Bottleneck(spec, stage, *block) for block in enumerate(inputs))
+            self.stages.append(nn.Sequential(*blocks))
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        x = F.max_pool2d(self.stem(images), 3, stride=2, padding=1)
+        outputs = []
+        for index, stage in enumerate(self.stages):
+            x = stage(x)
+            if index >= self.first_stage:
+                outputs.append(x)
+        return outputs

@@ -1,0 +1,67 @@
+"""DETR's post-norm transformer. Positions join queries and keys in every layer, never values."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from objdet import specs
+from objdet.nn.layers import LayerNorm, Linear
+
+
+class Attention(nn.Module):
+    def __init__(self, spec: specs.Detr, precise: bool) -> None:
+        super().__init__()
+        self.heads, self.head_width = spec.heads, spec.width // spec.heads
+        self.query, self.key, self.value, self.output = (
+            Linear(spec.width, spec.width, precise=precise) for _ in range(4)
+        )
+        self.norm = LayerNorm(spec.width)
+
+    def forward(self, x: Tensor, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        q, k, v = (
+            part.reshape(part.shape[0], -1, self.heads, self.head_width).transpose(1, 2)
+            for part in (self.query(queries), self.key(keys), self.value(values))
+        )
+        attended = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+        normalised: Tensor = self.norm(x + self.output(attended))
+        return normalised
+
+
+class Block(nn.Module):
+    """An encoder layer or, with `cross`, a decoder layer."""
+
+    def __init__(self, spec: specs.Detr, cross: bool, precise: bool) -> None:
+        super().__init__()
+        self.attention = Attention(spec, precise)
+        self.cross = Attention(spec, precise) if cross else None
+        self.fc1 = Linear(spec.width, spec.hidden, "relu", precise)
+        self.fc2 = Linear(spec.hidden, spec.width, precise=precise)
+        self.norm = LayerNorm(spec.width)
+
+    def forward(self, x: Tensor, positions: Tensor, *memory: Tensor) -> Tensor:
+        """`memory` is the encoder's output as keys and as values."""
+        placed = x + positions
+        x = self.attention(x, placed, placed, x)
+        if self.cross is not None:
+            x = self.cross(x, x + positions, *memory)
+        normalised: Tensor = self.norm(x + self.fc2(self.fc1(x)))
+        return normalised
+
+
+def sine_positions(rows: int, columns: int, width: int, device: torch.device) -> Tensor:
+    """[1, rows * columns, width]: half of the channels encode the row, half the column."""
+
+    def count(size: int) -> Tensor:
+        return torch.arange(size, dtype=torch.float32, device=device)
+
+    def encode(size: int) -> Tensor:
+        place = count(size) + 1
+        angles = place[:, None] / (place[-1] + 1e-6) * (2 * math.pi)
+        angles = angles / 10000 ** (count(width // 4) / (width // 4))
+        return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(1)
+
+    down = encode(rows)[:, None].expand(-1, columns, -1)
+    across = encode(columns)[None].expand(rows, -1, -1)
+    return torch.cat([down, across], dim=-1).reshape(1, -1, width)

@@ -1,0 +1,81 @@
+"""Anchors from their numbers. They are counted by level, row, column and place in the cell."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from objdet.specs import Anchors
+
+
+class Level(NamedTuple):
+    first_anchor: int
+    first_shape: int
+    per_cell: int
+    columns: int
+    stride_x: float
+    stride_y: float
+
+
+class Grid(NamedTuple):
+    """The anchors of one input size. `shapes` is [n, 2]: each level's widths and heights."""
+
+    levels: tuple[Level, ...]
+    shapes: Tensor
+    offset: float
+
+    @property
+    def first_anchors(self) -> list[int]:
+        return [level.first_anchor for level in self.levels]
+
+
+class AnchorGrid(nn.Module):
+    shapes: Tensor
+
+    def __init__(self, spec: Anchors) -> None:
+        super().__init__()
+        self.spec = spec
+        cells = [spec.cell(level) for level in range(len(spec.strides))]
+        self.per_cell = [len(cell) for cell in cells]
+        shapes = torch.tensor([shape for cell in cells for shape in cell], dtype=torch.float32)
+        self.register_buffer("shapes", shapes, persistent=False)
+
+    def forward(self, images: Tensor, maps: Sequence[Tensor]) -> Grid:
+        """The grid under [batch, rows, columns, channels] `maps` of NCHW `images`."""
+        height, width = images.shape[2:]
+        levels = []
+        first_anchor = first_shape = 0
+        for level, stride, per_cell in zip(maps, self.spec.strides, self.per_cell, strict=True):
+            rows, columns = level.shape[1:3]
+            strides = stride, stride
+            if self.spec.spacing == "exact":
+                strides = width / columns, height / rows
+            elif self.spec.spacing == "floor":
+                strides = width // columns, height // rows
+            levels.append(Level(first_anchor, first_shape, per_cell, columns, *strides))
+            first_anchor = first_anchor + rows * columns * per_cell
+            first_shape += per_cell
+        return Grid(tuple(levels), self.shapes, self.spec.offset)
+
+
+def anchors_at(grid: Grid, numbers: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The centre, size and stride of the numbered anchors, each [..., 2] of x and y."""
+    fields = None
+    for level in grid.levels:
+        local = numbers - level.first_anchor
+        cell = local // level.per_cell
+        own = torch.stack(
+            [
+                (cell % level.columns).float(),
+                (cell // level.columns).float(),
+                torch.full_like(cell, level.stride_x, dtype=torch.float32),
+                torch.full_like(cell, level.stride_y, dtype=torch.float32),
+                (local % level.per_cell + level.first_shape).float(),
+            ],
+            dim=-1,
+        )
+        fields = own if fields is None else torch.where(local[..., None] >= 0, own, fields)
+    assert fields is not None
+    strides = fields[..., 2:4]
+    return (fields[..., :2] + grid.offset) * strides, grid.shapes[fields[..., 4].long()], strides

@@ -1,0 +1,124 @@
+"""Resizing exactly as each origin does. Images are [height, width, 3] tensors."""
+
+import math
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional as F
+
+from objdet.specs import Fit, Preprocess, Stretch
+
+Size = tuple[int, int]
+
+
+def resized_size(spec: Preprocess, height: int, width: int) -> Size:
+    """Height and width after resizing, before padding."""
+    if spec.size is None:
+        return height, width
+    if isinstance(spec.size, Stretch):
+        return spec.size.height, spec.size.width
+    short, long = (max(1, side) for side in _fit(spec.size, *sorted((height, width))))
+    return (short, long) if height < width else (long, short)
+
+
+def _fit(fit: Fit, short: int, long: int) -> Size:
+    # The order of operations matters: 2:1 photos land on exactly half a pixel.
+    scale = min(fit.shorter / short, fit.longer / long)
+    if fit.rounding == "nearest":
+        return int(short * scale + 0.5), int(long * scale + 0.5)
+    if fit.rounding == "floor":
+        return math.floor(short * scale), math.floor(long * scale)
+    if fit.rounding == "two_step":
+        stretched = fit.shorter / short * long
+        shrink = min(1.0, fit.longer / stretched)
+        return int(fit.shorter * shrink + 0.5), int(stretched * shrink + 0.5)
+    exact = fit.longer * short / long if long / short * fit.shorter > fit.longer else fit.shorter
+    return (short, long) if round(exact) == short else (round(exact), int(exact * long / short))
+
+
+def padded_size(spec: Preprocess, size: Size) -> Size:
+    height, width = size
+    return height + -height % spec.pad_to, width + -width % spec.pad_to
+
+
+def resize(image: Tensor, size: Size, spec: Preprocess) -> Tensor:
+    """Resize a `uint8` image on its own device. Only the `float` filter returns floats."""
+    if image.shape[:2] == size:
+        return image
+    if spec.filter in ("float", "opencv"):
+        return _two_taps(image, size, integers=spec.filter == "opencv")
+    if image.is_cuda:
+        return antialias_in_floats(image, size)
+    if spec.filter == "pillow":
+        resized = Image.fromarray(image.numpy()).resize(size[::-1], Image.Resampling.BILINEAR)
+        return torch.from_numpy(np.array(resized))
+    planes = F.interpolate(image[None].permute(0, 3, 1, 2), size, mode="bilinear", antialias=True)
+    return planes[0].permute(1, 2, 0)
+
+
+def antialias_in_floats(image: Tensor, size: Size) -> Tensor:
+    """Pillow's two rounded passes, for devices that cannot resize bytes."""
+    planes = image.permute(2, 0, 1)[None].float()
+    for step in ((image.shape[0], size[1]), size):
+        planes = F.interpolate(planes, step, mode="bilinear", antialias=True).add_(0.5).floor_()
+    return planes[0].permute(1, 2, 0)
+
+
+def _two_taps(image: Tensor, size: Size, integers: bool) -> Tensor:
+    """Bilinear without antialiasing. It reads only the pixels that count, however large the image.
+
+    With `integers`, in OpenCV's 11-bit fixed point.
+    """
+    height, width = size
+    (upper, lower), down = _taps(image.shape[0], height, image.device, hold_edges=False)
+    columns, across = _taps(image.shape[1], width, image.device, hold_edges=True)
+    lines = image.flatten(1)
+    if len(lines) > 2 * height:
+        lines = lines.index_select(0, torch.cat([upper, lower]))
+        upper, lower = torch.arange(2 * height, device=image.device).view(2, height)
+    columns = (columns[..., None] * 3 + torch.arange(3, device=image.device)).flatten(1)
+    left, right = (lines.gather(1, side.expand(len(lines), -1)) for side in columns)
+    across, down = across[..., None].expand(-1, -1, 3).flatten(1), down[..., None]
+
+    if not integers:
+        lines = left.float().lerp_(right.float(), across[1])
+        lines = lines.index_select(0, upper).lerp_(lines.index_select(0, lower), down[1])
+        return lines.view(height, width, 3)
+    across, down = (across * 2048).round().int(), (down * 2048).round().int()
+    lines = left.int().mul_(across[0]).add_(right.int().mul_(across[1])).bitwise_right_shift_(4)
+    first, second = (
+        lines.index_select(0, rows).mul_(weights).bitwise_right_shift_(16)
+        for rows, weights in ((upper, down[0]), (lower, down[1]))
+    )
+    return first.add_(second).add_(2).bitwise_right_shift_(2).byte().view(height, width, 3)
+
+
+def _taps(old: int, new: int, device: torch.device, hold_edges: bool) -> tuple[Tensor, Tensor]:
+    """[2, new] source pixels and their weights."""
+    centres = torch.arange(new, dtype=torch.float64, device=device) + 0.5
+    position = (centres * (old / new) - 0.5).float()
+    if hold_edges:
+        position = position.clamp(0, old - 1)
+    low = position.floor()
+    pixels = torch.stack([low, low + 1]).clamp(0, old - 1).long()
+    return pixels, torch.stack([1 - (position - low), position - low])
+
+
+class Normaliser(torch.nn.Module):
+    """Puts a resized image in the network's channel order and scale."""
+
+    statistics: Tensor
+
+    def __init__(self, spec: Preprocess) -> None:
+        super().__init__()
+        self.flip = spec.channels == "bgr"
+        self.register_buffer("statistics", torch.tensor([spec.mean, spec.std], dtype=torch.float32))
+
+    def forward(self, image: Tensor, out: Tensor | None = None) -> Tensor:
+        # Whole rows vectorise, where triples would not.
+        mean, std = self.statistics.repeat(1, image.shape[1])
+        lines = (image.flip(-1) if self.flip else image).flatten(1)
+        lines = lines.float() if out is None else out.flatten(1).copy_(lines)
+        return lines.sub_(mean).div_(std).unflatten(1, (-1, 3))

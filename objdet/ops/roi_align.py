@@ -1,0 +1,77 @@
+"""RoIAlign over a whole pyramid."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from objdet.ops.sampling import blend_rows
+from objdet.specs import Pooler
+
+# Bounds the work for a box far larger than any image, which only an unclipped coder can give.
+MAX_SAMPLES = 256
+
+
+def pyramid_levels(boxes: Tensor, pooler: Pooler) -> Tensor:
+    """The level that each of [..., 4] boxes pools from."""
+    area = (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
+    levels = torch.zeros_like(area, dtype=torch.int64)
+    for level in range(1, pooler.levels):
+        levels = levels + (area >= (pooler.finest_size * 2**level) ** 2)
+    return levels
+
+
+def roi_align(maps: Sequence[Tensor], boxes: Tensor, pooler: Pooler, finest_stride: int) -> Tensor:
+    """Pool [batch, n, 4] boxes from NHWC `maps` into [batch * n, size, size, channels]."""
+    images = torch.arange(len(boxes), device=boxes.device).repeat_interleave(boxes.shape[1])
+    boxes = boxes.flatten(0, 1)
+    levels = pyramid_levels(boxes, pooler)
+    boxes = boxes / (finest_stride << levels[:, None]) - (0.5 if pooler.aligned else 0.0)
+    bins = boxes[:, 2:] - boxes[:, :2]
+    bins = (bins if pooler.aligned else bins.clamp(min=1)) / pooler.size
+    samples = torch.full_like(bins, pooler.sampling_ratio) if pooler.sampling_ratio else bins.ceil()
+    samples = samples.clamp(0, MAX_SAMPLES)
+
+    heights, widths = levels.new_tensor([level.shape[1:3] for level in maps])[levels].T
+    xs, x_weights = _taps(boxes[:, 0], bins[:, 0], samples[:, 0], widths, pooler.size)
+    ys, y_weights = _taps(boxes[:, 1], bins[:, 1], samples[:, 1], heights, pooler.size)
+    ys = (ys + (images * heights)[:, None, None]) * widths[:, None, None]
+
+    channels = maps[0].shape[-1]
+    pooled = maps[0].new_empty(len(boxes), pooler.size**2 * channels)
+    # Boxes that share a level and a sample count pool in one call, with no padded taps.
+    kinds, kind_of = torch.cat([levels[:, None], 2 * samples.long().clamp(min=1)], 1).unique(
+        dim=0, return_inverse=True
+    )
+    for kind, (level, across, down) in enumerate(kinds.tolist()):
+        members = (kind_of == kind).nonzero()[:, 0]
+        pixels = ys[members, :, None, :down, None] + xs[members, None, :, None, :across]
+        weights = (
+            y_weights[members, :, None, :down, None] * x_weights[members, None, :, None, :across]
+        )
+        blended = blend_rows(
+            maps[level].reshape(-1, channels),
+            pixels.reshape(-1, across * down),
+            weights.reshape(-1, across * down),
+        )
+        pooled.index_copy_(0, members, blended.view(len(members), -1))
+    return pooled.view(-1, pooler.size, pooler.size, channels)
+
+
+def _taps(
+    start: Tensor, bin_size: Tensor, samples: Tensor, length: Tensor, bins: int
+) -> tuple[Tensor, Tensor]:
+    """Along one axis, the two pixels and weights of each sample: [boxes, bins, 2 * samples]."""
+    sample = torch.arange(max(1, int(samples.max())), device=start.device)
+    start, bin_size, samples, length = (
+        field[:, None, None] for field in (start, bin_size, samples, length)
+    )
+    divisor = samples.clamp(min=1)
+    bin_start = start + torch.arange(bins, device=start.device)[:, None] * bin_size
+    position = bin_start + (sample + 0.5) * bin_size / divisor
+    share = ((sample < samples) & (position >= -1) & (position <= length)) / divisor
+    position = torch.minimum(position.clamp(min=0), length - 1)
+    low, fraction = position.long(), position.frac()
+    pixels = torch.stack([low, torch.minimum(low + 1, length - 1)], dim=-1)
+    weights = torch.stack([(1 - fraction) * share, fraction * share], dim=-1)
+    return pixels.flatten(2), weights.flatten(2)

@@ -1,0 +1,1 @@
+"""Running a network: devices, precision, CUDA graphs and OpenVINO."""

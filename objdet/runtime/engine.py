@@ -1,0 +1,101 @@
+"""Runs batches through a network with plain PyTorch, on any device."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from objdet.models.base import Network, Output, Request
+from objdet.nn.layers import nchw
+from objdet.ops import Ops
+from objdet.ops.resize import Normaliser, Size, padded_size, resize, resized_size
+from objdet.specs import Preprocess, Thresholds
+
+
+class Input(NamedTuple):
+    """An image on the host, resized already or not, and the size that it must have."""
+
+    pixels: Tensor
+    size: Size
+
+
+@dataclass(frozen=True)
+class Settings:
+    """One call's thresholds, and a flag for each class that it reports."""
+
+    thresholds: Thresholds
+    allowed: tuple[bool, ...]
+
+    def pack(self, sizes: Sequence[Size]) -> Tensor:
+        """Everything in a `Request` as one vector, so that it reaches a device in one copy."""
+        limits = self.thresholds
+        head = [limits.min_score, limits.floor, limits.iou_threshold, *self.allowed]
+        sides = [side for height, width in sizes for side in (width, height)]
+        return torch.tensor(head + sides, dtype=torch.float32, device="cpu")
+
+
+def unpack(packed: Tensor, classes: int) -> Request:
+    sizes, allowed = packed[3 + classes :].view(-1, 2), packed[3 : 3 + classes] > 0
+    return Request(sizes, packed[0], packed[1], packed[2], allowed)
+
+
+class Engine:
+    """`submit` starts a batch and returns a function that gives its output on the host."""
+
+    batch_size = 1
+
+    def __init__(self, network: Network, spec: Preprocess, device: torch.device) -> None:
+        self.network, self.spec, self.device = network, spec, device
+        self.normalise = Normaliser(spec).to(device)
+        self.ops = Ops()
+        self.lock: AbstractContextManager[object] = nullcontext()
+
+    def prepare(self, pixels: NDArray[np.uint8]) -> Input:
+        """The part of pre-processing that a worker thread can do."""
+        size = resized_size(self.spec, *pixels.shape[:2])
+        return Input(resize(as_tensor(pixels), size, self.spec), size)
+
+    def submit(self, inputs: Sequence[Input], settings: Settings) -> Callable[[], Output]:
+        with self.exclusive():
+            packed = settings.pack([size for _, size in inputs]).to(self.device)
+            images = self.collate([Input(pixels.to(self.device), size) for pixels, size in inputs])
+            output = self.forward(images, packed, settings.thresholds.max_detections, self.ops)
+            output = map_output(output, Tensor.cpu)
+        return lambda: output
+
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Inference, untouched by an autocast region that the caller may be in."""
+        with self.lock, torch.inference_mode(), torch.autocast(self.device.type, enabled=False):
+            yield
+
+    def collate(self, inputs: Sequence[Input], out: Tensor | None = None) -> Tensor:
+        """Resize, normalise and pad images of one padded size into an NHWC batch."""
+        if out is None:
+            shape = (len(inputs), *padded_size(self.spec, inputs[0].size), 3)
+            out = torch.empty(shape, dtype=torch.float32, device=self.device)
+        for slot, (pixels, (height, width)) in zip(out, inputs, strict=True):
+            if slot.shape[:2] != (height, width):
+                slot.zero_()
+            self.normalise(resize(pixels, (height, width), self.spec), slot[:height, :width])
+        return out
+
+    def forward(self, images: Tensor, packed: Tensor, limit: int, ops: Ops) -> Output:
+        output: Output = self.network(
+            nchw(images), unpack(packed, self.network.classes), limit, ops
+        )
+        return output
+
+
+def as_tensor(pixels: NDArray[np.uint8]) -> Tensor:
+    """A view, also of a read-only array, about which `from_numpy` warns. It is never written to."""
+    return torch.from_dlpack(pixels)
+
+
+def map_output(output: Output, change: Callable[[Tensor], Tensor]) -> Output:
+    return output._make(None if field is None else change(field) for field in output)

@@ -1,0 +1,99 @@
+"""Choosing the device, the precision and the backend."""
+
+import platform
+from dataclasses import dataclass
+from importlib.util import find_spec
+from os import PathLike
+from pathlib import Path
+from typing import Literal, get_args
+
+import torch
+
+from objdet.errors import ObjdetError, unknown_name
+
+Precision = Literal["auto", "fp32", "fp16", "bf16", "int8"]
+Backend = Literal["auto", "torch", "openvino"]
+
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where and how a model runs, as asked for or, after `settle`, as chosen."""
+
+    device: str = "auto"
+    precision: Precision = "auto"
+    backend: Backend = "auto"
+    calibration: str | PathLike[str] | None = None
+
+    def settle(self) -> "Target":
+        """Replace each `auto` by what suits this machine; refuse what cannot run on it."""
+        for kind, value, known in [
+            ("precision", self.precision, get_args(Precision)),
+            ("backend", self.backend, get_args(Backend)),
+        ]:
+            if value not in known:
+                raise unknown_name(kind, str(value), known)
+        int8 = self.precision == "int8"
+        if int8 != (self.calibration is not None):
+            raise ObjdetError('precision="int8" and calibration=FOLDER go together')
+        if self.calibration is not None and not Path(self.calibration).is_dir():
+            raise ObjdetError(f"the calibration folder {self.calibration} does not exist")
+        if int8 and self.backend == "torch":
+            raise ObjdetError('precision="int8" needs backend="openvino"')
+
+        needs_openvino = int8 or self.backend == "openvino"
+        device = _device("cpu" if needs_openvino and self.device == "auto" else self.device)
+        precision = native_precision(device) if self.precision == "auto" else self.precision
+        openvino_fits = device.type == "cpu" and precision in ("fp32", "int8", _cpu_precision())
+        if needs_openvino and not openvino_fits:
+            raise ObjdetError(
+                f"OpenVINO runs on the CPU, in fp32, int8 or native bf16, not on {device} "
+                f"in {precision}"
+            )
+        openvino = needs_openvino or (self.backend == "auto" and openvino_fits and _openvino_pays())
+        return Target(str(device), precision, "openvino" if openvino else "torch", self.calibration)
+
+
+def native_precision(device: torch.device) -> Precision:
+    """16 bits where the hardware has them. On a GPU fp16, which keeps three more bits than bf16."""
+    if device.type == "cuda":
+        return "fp16" if torch.cuda.get_device_capability(device) >= (7, 0) else "fp32"
+    return _cpu_precision() if device.type == "cpu" else "fp32"
+
+
+def is_x86() -> bool:
+    return platform.machine().lower() in ("x86_64", "amd64")
+
+
+def _cpu_precision() -> Precision:
+    native = is_x86() and torch.cpu._is_avx512_bf16_supported()
+    # This second check also respects a cap that ONEDNN_MAX_CPU_ISA sets.
+    usable = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return "bf16" if native and usable else "fp32"
+
+
+def _openvino_pays() -> bool:
+    """Only on x86 has it been measured to."""
+    return is_x86() and find_spec("openvino") is not None
+
+
+def _device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(name)
+    except (RuntimeError, TypeError):
+        device = None
+    if device is None or device.type not in ("cpu", "cuda", "mps"):
+        raise ObjdetError(f"unknown device {name!r}; use auto, cpu, cuda, cuda:N or mps")
+    if device.type == "cpu":
+        return torch.device("cpu")
+    count = torch.cuda.device_count() if device.type == "cuda" else torch.mps.device_count()
+    if (device.index or 0) >= count:
+        raise ObjdetError(
+            f"the device {name!r} is not there: torch sees {count} of the type {device.type}"
+        )
+    if device.type == "cuda" and device.index is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    return device
