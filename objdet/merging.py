@@ -1,0 +1,196 @@
+"""Merge the detections of overlapping views of one image.
+
+Two detections are one object when they agree *inside the region that both views see*, which
+holds for two halves on a seam and not for two neighbours. The best agreements are joined first,
+and an object takes at most one detection from each view, so a crowd cannot chain together.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from objdet.images import Pixels
+from objdet.masks import Mask
+from objdet.overlaps import Floats, Indices, area, intersect, overlapping_pairs
+from objdet.results import Result
+
+_SAME_OBJECT_IOU = 0.5
+_SEAM_IOU = 0.15  # For two pieces that are both cut: a slanted object's boxes barely overlap.
+_CUT_MARGIN = 0.015  # A side this near a tile's edge, as a share of the tile, was cut by it.
+_WHOLE_VIEW_WEIGHT = 0.1  # The whole image is seen at a lower resolution than its tiles.
+_FRAGMENT_COVER = 0.7
+_OUTWARD = np.array([-1, -1, 1, 1], np.float32)
+
+
+class View(NamedTuple):
+    """The part of an image that the model was shown."""
+
+    x1: int
+    y1: int
+    x2: int
+    y2: int
+
+
+@dataclass(frozen=True)
+class _Sightings:
+    """Every view's detections. Boxes are in the image's coordinates, masks in their view's."""
+
+    boxes: Floats
+    scores: Floats
+    class_ids: Indices
+    masks: list[Mask]
+    view_ids: Indices  # 0 is the whole image.
+    frames: Floats  # The view's own corners.
+    cut_sides: NDArray[np.bool_]  # Where the object may go on beyond the view.
+    is_complete: NDArray[np.bool_]  # Seen in a tile, and cut nowhere.
+
+
+def merge_views(
+    views: Sequence[View], results: Sequence[Result], *, source: str | None, pixels: Pixels | None
+) -> Result:
+    """One result from those of `views`, of which the first is the whole image."""
+    whole = results[0]
+    seen = _gather(views, results)
+    groups = _group(seen)
+    by_score = np.lexsort((-seen.scores, groups))
+    leaders, starts = _firsts(by_score, groups)
+    boxes, is_doubtful = _fuse_boxes(seen, groups, len(leaders))
+    kept = np.flatnonzero(~_is_fragment(boxes, seen.class_ids[leaders], is_doubtful))
+    kept = kept[np.argsort(-seen.scores[leaders[kept]], kind="stable")]
+
+    masks = None
+    if any(result.masks is not None for result in results):
+        members = np.split(by_score, starts[1:])
+        masks = [_fuse_mask(seen, members[group], whole) for group in kept]
+    mask_scores = [result.mask_scores for result in results if result.mask_scores is not None]
+    return Result(
+        boxes[kept],
+        seen.scores[leaders[kept]],
+        seen.class_ids[leaders[kept]],
+        labels=whole.labels,
+        width=whole.width,
+        height=whole.height,
+        source=source,
+        masks=masks,
+        mask_scores=np.concatenate(mask_scores)[leaders[kept]] if mask_scores else None,
+        pixels=pixels,
+    )
+
+
+def _gather(views: Sequence[View], results: Sequence[Result]) -> _Sightings:
+    view_ids = np.repeat(np.arange(len(views)), [len(result) for result in results])
+    frames = np.array(views, np.float32)[view_ids]
+    boxes = np.concatenate([result.boxes for result in results]) + frames[:, [0, 1, 0, 1]]
+    margins = _CUT_MARGIN * np.tile(frames[:, 2:] - frames[:, :2], 2)
+    cut_sides = (np.abs(boxes - frames) <= margins) & (frames != np.array(views[0]))
+    return _Sightings(
+        boxes,
+        np.concatenate([result.scores for result in results]),
+        np.concatenate([result.class_ids for result in results]),
+        [mask for result in results for mask in result.masks or ()],
+        view_ids,
+        frames,
+        cut_sides,
+        is_complete=(view_ids > 0) & ~cut_sides.any(axis=1),
+    )
+
+
+def _group(seen: _Sightings) -> Indices:
+    """Number the objects from 0, and say which one each sighting is of."""
+    groups = [{view: sighting} for sighting, view in enumerate(seen.view_ids.tolist())]
+    for first, second in _links(seen).T.tolist():
+        small, large = sorted((groups[first], groups[second]), key=len)
+        if large.keys().isdisjoint(small):
+            large.update(small)
+            for sighting in small.values():
+                groups[sighting] = large
+    founders = np.array([next(iter(group.values())) for group in groups], np.int64)
+    return np.unique(founders, return_inverse=True)[1]
+
+
+def _links(seen: _Sightings) -> Indices:
+    """[2, n] pairs of sightings that may be one object, the likeliest first."""
+    pairs = overlapping_pairs(seen.boxes, seen.class_ids)
+    first, second = pairs = pairs[:, seen.view_ids[pairs[0]] != seen.view_ids[pairs[1]]]
+    shared = intersect(seen.frames[first], seen.frames[second])
+    one, other = intersect(seen.boxes[first], shared), intersect(seen.boxes[second], shared)
+    common = area(intersect(one, other))
+    agreement = common / np.maximum(area(one) + area(other) - common, 1e-9)
+
+    # Each piece runs into the other's tile, as the halves of an object wider than the overlap do.
+    ahead = (seen.frames[second] - seen.frames[first]) * _OUTWARD
+    on_seam = (seen.cut_sides[first] & (ahead > 0)).any(axis=1)
+    on_seam &= (seen.cut_sides[second] & (ahead < 0)).any(axis=1)
+    if seen.masks:
+        for pair in np.flatnonzero(on_seam):
+            agreement[pair] = _mask_iou(seen, pairs[:, pair], shared[pair])
+    (links,) = (agreement >= np.where(on_seam, _SEAM_IOU, _SAME_OBJECT_IOU)).nonzero()
+    likelihood = agreement * seen.scores[first] * seen.scores[second]
+    return pairs[:, links[np.argsort(-likelihood[links], kind="stable")]]
+
+
+def _mask_iou(seen: _Sightings, pair: Indices, region: Floats) -> float:
+    crops = []
+    for sighting in pair:
+        x1, y1, x2, y2 = (region - seen.frames[sighting, [0, 1, 0, 1]]).astype(int)
+        crops.append(seen.masks[sighting].to_numpy()[y1:y2, x1:x2])
+    either = np.count_nonzero(crops[0] | crops[1])
+    return np.count_nonzero(crops[0] & crops[1]) / max(int(either), 1)
+
+
+def _firsts(order: Indices, groups: Indices) -> tuple[Indices, Indices]:
+    """Each group's first sighting in `order`, which is sorted by group, and its place there."""
+    starts = np.flatnonzero(np.diff(groups[order], prepend=-1))
+    return order[starts], starts
+
+
+def _fuse_boxes(seen: _Sightings, groups: Indices, count: int) -> tuple[Floats, NDArray[np.bool_]]:
+    """Each object's box, and whether the tiles failed to show where it ends.
+
+    The box is the mean of the complete sightings, or without any, the span of the pieces.
+    """
+    is_whole = seen.view_ids == 0
+    outward = seen.boxes * _OUTWARD
+    pieces, ends, overview = np.full((3, count, 4), -np.inf, np.float32)
+    np.maximum.at(pieces, groups[~is_whole], outward[~is_whole])
+    np.maximum.at(ends, groups[~is_whole], np.where(seen.cut_sides, -np.inf, outward)[~is_whole])
+    overview[groups[is_whole]] = outward[is_whole]
+    is_open = (ends < pieces) | np.isinf(pieces)
+    spans = np.where(is_open, np.maximum(pieces, overview), pieces) * _OUTWARD
+
+    has_complete = np.bincount(groups[seen.is_complete], minlength=count) > 0
+    weights = np.where(is_whole, _WHOLE_VIEW_WEIGHT, seen.is_complete) * (seen.scores + 1e-6)
+    sums = np.zeros((count, 4))
+    np.add.at(sums, groups, weights[:, None] * seen.boxes)
+    totals = np.bincount(groups, weights, minlength=count)[:, None]
+    boxes = np.divide(sums, totals, out=spans, where=has_complete[:, None])
+
+    is_confirmed = np.isfinite(overview[:, 0]) & np.isfinite(pieces[:, 0])
+    is_doubtful = is_open.any(axis=1) & ~has_complete & ~is_confirmed
+    return boxes, is_doubtful & (seen.view_ids > 0).any()
+
+
+def _is_fragment(
+    boxes: Floats, class_ids: Indices, is_doubtful: NDArray[np.bool_]
+) -> NDArray[np.bool_]:
+    """Doubtful objects that lie inside a larger one of their class: an arm of a person, say."""
+    pairs = overlapping_pairs(boxes, class_ids)
+    part, host = np.hstack([pairs, pairs[::-1]])
+    areas = area(boxes)
+    is_covered = area(intersect(boxes[part], boxes[host])) >= _FRAGMENT_COVER * areas[part]
+    is_fragment = np.zeros(len(boxes), bool)
+    is_fragment[part[is_covered & is_doubtful[part] & (areas[host] > areas[part])]] = True
+    return is_fragment
+
+
+def _fuse_mask(seen: _Sightings, members: Indices, whole: Result) -> Mask:
+    """The best complete sighting's mask, or without any, the union of all of them."""
+    complete = members[seen.is_complete[members]]
+    parts = [
+        (seen.masks[sighting], int(seen.frames[sighting, 0]), int(seen.frames[sighting, 1]))
+        for sighting in (complete[:1] if complete.size else members)
+    ]
+    return Mask.join(parts, width=whole.width, height=whole.height)
