@@ -36,35 +36,28 @@ def class_colour(class_id: int) -> Colour:
 
 def draw_detections(picture: Image.Image, detections: Sequence["Detection"]) -> None:
     """Draw on an RGB `picture` in place. The first detections end up on top."""
-    # Sizes follow the picture's, so that it reads the same when scaled to fit a screen.
-    text_size = max(_SMALLEST_TEXT, round(math.sqrt(picture.width * picture.height) / 38))
-    sizes = [_text_size(detection.box, text_size) for detection in detections]
-    layers = list(zip(detections, sizes, strict=True))[::-1]
-    for detection, size in layers:
+    size = _text_size(picture.width * picture.height, len(detections))
+    for detection in reversed(detections):
         if detection.mask is not None:
-            _draw_mask(
-                picture, detection.mask, class_colour(detection.class_id), max(1, size // 12)
-            )
+            colour = class_colour(detection.class_id)
+            _draw_mask(picture, detection.mask, colour, rim=round(size / 12))
 
     pen = ImageDraw.Draw(picture)
-    for detection, size in layers:
+    for detection in reversed(detections):
         x1, y1, x2, y2 = map(round, detection.box)
         corners = (x1, y1, max(x1, x2 - 1), max(y1, y2 - 1))
         pen.rectangle(corners, outline=class_colour(detection.class_id), width=round(size / 7))
 
-    space = _LabelSpace(picture.size, cell=max(2, min(sizes, default=0) // 4))
-    labels = []
-    for detection, size in reversed(layers):
-        label = _render_label(detection, size)
-        labels.append((label, space.claim(detection.box, label.size)))
-    for label, corner in reversed(labels):
-        picture.paste(label, corner)
+    space = _LabelSpace(picture.size, cell=size // 4)
+    labels = [_render_label(detection, size) for detection in detections]
+    places = [space.claim(d.box, label.size) for d, label in zip(detections, labels, strict=True)]
+    for label, place in zip(reversed(labels), reversed(places), strict=True):
+        picture.paste(label, place)
 
 
-def _text_size(box: "Box", full_size: int) -> int:
-    """Smaller text for an object that a full-sized label would bury, as in a huge image."""
-    side = max(box.x2 - box.x1, box.y2 - box.y1)
-    return min(full_size, max(_SMALLEST_TEXT, full_size // 3, round(side / 5)))
+def _text_size(pixel_count: int, label_count: int) -> int:
+    """Text grows with the picture, and shrinks where labels would cover a tenth of it."""
+    return max(_SMALLEST_TEXT, round(math.sqrt(pixel_count / max(1400, 100 * label_count))))
 
 
 def _draw_mask(picture: Image.Image, mask: Mask, colour: Colour, rim: int) -> None:

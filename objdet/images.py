@@ -144,7 +144,7 @@ def _from_file(file: IO[bytes]) -> Pixels:
     if not (hasattr(file, "seekable") and file.seekable()):
         file = io.BytesIO(file.read())
     try:
-        image = Image.open(file)
+        image: Image.Image = Image.open(file)
     except UnidentifiedImageError:
         image = _open_heif(file)
     if image.format == "EPS":  # Pillow would hand the file to Ghostscript to run.
@@ -261,5 +261,5 @@ def _to_uint8(array: NDArray[Any]) -> Pixels:
             f"the range of an image of {array.dtype} is ambiguous; convert it to uint8, uint16 "
             "or floats from 0 to 1"
         )
-    scaled = np.multiply(array, 255 / white, dtype=np.float32)
+    scaled: NDArray[np.float32] = np.multiply(array, 255 / white, dtype=np.float32)
     return np.rint(scaled, out=scaled).astype(np.uint8)

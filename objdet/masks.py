@@ -157,4 +157,4 @@ def _corners(ring: NDArray[np.float64]) -> NDArray[np.float64]:
     """A closed ring without the points that lie along its straight sides."""
     steps = np.diff(ring, axis=0)
     (turns,) = (steps != np.roll(steps, 1, axis=0)).any(axis=1).nonzero()
-    return ring[np.append(turns, turns[0])]
+    return ring.take(np.append(turns, turns[0]), axis=0)

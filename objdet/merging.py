@@ -18,9 +18,9 @@ from objdet.overlaps import Floats, Indices, area, intersect, overlapping_pairs
 from objdet.results import Result
 
 _SAME_OBJECT_IOU = 0.5
-_SEAM_IOU = 0.15  # For two pieces that are both cut: a slanted object's boxes barely overlap.
+_SEAM_IOU = 0.25  # For two pieces that are both cut: a slanted object's boxes barely overlap.
+_OVERVIEW_IOU = 0.2  # For a complete sighting and the whole view's, which is placed roughly.
 _CUT_MARGIN = 0.015  # A side this near a tile's edge, as a share of the tile, was cut by it.
-_WHOLE_VIEW_WEIGHT = 0.1  # The whole image is seen at a lower resolution than its tiles.
 _FRAGMENT_COVER = 0.7
 _OUTWARD = np.array([-1, -1, 1, 1], np.float32)
 
@@ -56,7 +56,8 @@ def merge_views(
     seen = _gather(views, results)
     groups = _group(seen)
     by_score = np.lexsort((-seen.scores, groups))
-    leaders, starts = _firsts(by_score, groups)
+    starts = np.flatnonzero(np.diff(groups[by_score], prepend=-1))
+    leaders = by_score[starts]
     boxes, is_doubtful = _fuse_boxes(seen, groups, len(leaders))
     kept = np.flatnonzero(~_is_fragment(boxes, seen.class_ids[leaders], is_doubtful))
     kept = kept[np.argsort(-seen.scores[leaders[kept]], kind="stable")]
@@ -127,7 +128,9 @@ def _links(seen: _Sightings) -> Indices:
     if seen.masks:
         for pair in np.flatnonzero(on_seam):
             agreement[pair] = _mask_iou(seen, pairs[:, pair], shared[pair])
-    (links,) = (agreement >= np.where(on_seam, _SEAM_IOU, _SAME_OBJECT_IOU)).nonzero()
+    is_rough = (seen.view_ids[first] == 0) & seen.is_complete[second]
+    needed = np.select([on_seam, is_rough], [_SEAM_IOU, _OVERVIEW_IOU], _SAME_OBJECT_IOU)
+    (links,) = (agreement >= needed).nonzero()
     likelihood = agreement * seen.scores[first] * seen.scores[second]
     return pairs[:, links[np.argsort(-likelihood[links], kind="stable")]]
 
@@ -141,16 +144,11 @@ def _mask_iou(seen: _Sightings, pair: Indices, region: Floats) -> float:
     return np.count_nonzero(crops[0] & crops[1]) / max(int(either), 1)
 
 
-def _firsts(order: Indices, groups: Indices) -> tuple[Indices, Indices]:
-    """Each group's first sighting in `order`, which is sorted by group, and its place there."""
-    starts = np.flatnonzero(np.diff(groups[order], prepend=-1))
-    return order[starts], starts
-
-
 def _fuse_boxes(seen: _Sightings, groups: Indices, count: int) -> tuple[Floats, NDArray[np.bool_]]:
     """Each object's box, and whether the tiles failed to show where it ends.
 
-    The box is the mean of the complete sightings, or without any, the span of the pieces.
+    The box is the mean of the complete sightings, or without any, the span of the pieces. The
+    whole view is coarse, so it supplies only the sides that no tile saw.
     """
     is_whole = seen.view_ids == 0
     outward = seen.boxes * _OUTWARD
@@ -162,7 +160,7 @@ def _fuse_boxes(seen: _Sightings, groups: Indices, count: int) -> tuple[Floats, 
     spans = np.where(is_open, np.maximum(pieces, overview), pieces) * _OUTWARD
 
     has_complete = np.bincount(groups[seen.is_complete], minlength=count) > 0
-    weights = np.where(is_whole, _WHOLE_VIEW_WEIGHT, seen.is_complete) * (seen.scores + 1e-6)
+    weights = seen.is_complete * (seen.scores + 1e-6)
     sums = np.zeros((count, 4))
     np.add.at(sums, groups, weights[:, None] * seen.boxes)
     totals = np.bincount(groups, weights, minlength=count)[:, None]

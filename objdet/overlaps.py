@@ -13,7 +13,7 @@ _DENSE_COUNT = 128  # So few boxes are quickest compared directly.
 
 
 def overlapping_pairs(boxes: Floats, class_ids: Indices) -> Indices:
-    """[2, n] indices of the boxes that overlap and share a class, each pair once."""
+    """[2, n] indices of the boxes that overlap and share a class, each pair once, rising."""
     codes = [np.zeros(0, np.int64)]
     for class_id in np.unique(class_ids):
         for members in _neighbourhoods(boxes, np.flatnonzero(class_ids == class_id)):

@@ -201,12 +201,15 @@ class Result(Sequence[Detection]):
         width, height = row["width"], row["height"]
         if any(len(detection["box"]) != 4 for detection in found):
             raise ValueError("a box must have four numbers")
+        numbers = np.array([[*d["box"], d["score"]] for d in found], np.float32).reshape(-1, 5)
+        if not np.isfinite(numbers).all():
+            raise ValueError("boxes and scores must be finite numbers")
         masks = [Mask.from_rle(d["mask"]) for d in found if d.get("mask") is not None]
         if any((mask.width, mask.height) != (width, height) for mask in masks):
             raise ValueError("a mask's size is not the image's")
         return cls(
-            [detection["box"] for detection in found],
-            [detection["score"] for detection in found],
+            numbers[:, :4],
+            numbers[:, 4],
             [detection["class_id"] for detection in found],
             labels=_labels_of(found),
             width=width,

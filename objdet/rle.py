@@ -102,7 +102,7 @@ def encode(edges: Edges, pixel_count: int) -> str:
     characters = (rest.astype(np.uint8) & 31) + (more.view(np.uint8) * np.uint8(32) + np.uint8(48))
     used = np.ones_like(more)
     used[1:] = more[:-1]
-    return characters.T[used.T].tobytes().decode("ascii")
+    return str(characters.T[used.T], "ascii")
 
 
 def decode(counts: Any, pixel_count: int) -> Edges:
@@ -156,4 +156,4 @@ def _tidy(edges: Edges) -> Edges:
     (last,) = np.append(edges[1:] != edges[:-1], True).nonzero()
     repeats = last + 1
     repeats[1:] -= last[:-1] + 1
-    return edges[last[repeats & 1 == 1]]
+    return edges.take(last[repeats & 1 == 1])

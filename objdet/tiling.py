@@ -42,12 +42,15 @@ def predict_tiled(
     *,
     source: str | None,
 ) -> Result:
-    """One result for `pixels`, from `predict_many` on its views. Nothing caps the total."""
+    """One result for `pixels`, from `predict_many` on its views. Nothing caps the total.
+
+    Without a `source`, the result keeps `pixels` for drawing.
+    """
     check_tile(tile)
     views = plan_views(pixels.shape[1], pixels.shape[0], tile)
     crops = (pixels[view.y1 : view.y2, view.x1 : view.x2] for view in views)
     results = [result.without_image() for result in predict_many(crops)]
-    return merge_views(views, results, source=source, pixels=None if source else pixels.copy())
+    return merge_views(views, results, source=source, pixels=None if source else pixels)
 
 
 def _starts(length: int, tile: int) -> list[int]:

@@ -58,16 +58,21 @@ def _frames(path: str | os.PathLike[str], stride: int) -> Iterator[Frame]:
 
 def _decode(stream: Any, path: str | os.PathLike[str]) -> Iterator[Any]:
     """The stream's frames. FFmpeg takes a cut for the end, so the end is checked."""
-    container, end, is_whole = stream.container, 0.0, True
+    container, end, last = stream.container, 0.0, None
     for packet in container.demux():
         if packet.pts is not None:
             end = max(end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
-        if packet.stream.index != stream.index:
-            continue
-        if packet.size:
-            is_whole = not packet.is_corrupt
-        if is_whole or not packet.size:  # An empty packet flushes the decoder.
-            yield from packet.decode()
+        if packet.stream.index == stream.index and packet.size:
+            # One packet behind, since the last one of a cut file would be half a picture.
+            if last is not None:
+                yield from stream.decode(last)
+            last = packet
+    is_whole = last is not None and not last.is_corrupt
+    if is_whole:
+        yield from stream.decode(last)
+    for frame in stream.decode(None):
+        frame.time_base = stream.time_base
+        yield frame
     promised = (container.duration or 0) / _av().time_base
     if not is_whole or end + _DURATION_SLACK + 2 / _rate(stream) < promised:
         raise ImageError(f"cannot read {path}: the video is cut short, after {end:.1f} s")
@@ -181,7 +186,7 @@ def _open_video(path: str | os.PathLike[str]) -> Iterator[Any]:
                 raise ImageError(f"cannot read {path}: it holds no video that FFmpeg can decode")
             yield stream
     except _av().FFmpegError as error:
-        cause = error.strerror if isinstance(error, OSError) else "it is cut short or not a video"
+        cause = error.strerror if isinstance(error, OSError) else "it is damaged or not a video"
         raise ImageError(f"cannot read {path}: {cause}") from error
 
 
