@@ -1,0 +1,3 @@
+from objdet.cli import main
+
+main()

@@ -1,0 +1,87 @@
+"""The options that several commands share, under their Python names."""
+
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import BadParameter, Option
+
+import objdet
+
+if TYPE_CHECKING:
+    from objdet.detector import Detector
+
+_GIGAPIXEL = 1_000_000_000
+
+
+def _fraction(value: float | None) -> float | None:
+    if value is not None and not 0 <= value <= 1:
+        raise BadParameter(f"{value} is not between 0 and 1.")
+    return value
+
+
+def _file(description: str) -> Any:
+    return Option(help=description, exists=True, dir_okay=False, metavar="FILE")
+
+
+def _threshold(description: str) -> Any:
+    return Option(help=description, callback=_fraction, metavar="0..1")
+
+
+def count(description: str) -> Any:
+    return Option(help=description, min=1, metavar="N")
+
+
+MODEL_HELP = "A zoo name, a checkpoint's path, or hf:ID_OR_FOLDER."
+
+# The default is spelt out because reading the manifest would double the time that --help takes.
+Model = Annotated[
+    str | None,
+    Option("--model", "-m", help=f"{MODEL_HELP} [default: detr_resnet50]", metavar="MODEL"),
+]
+Weights = Annotated[Path | None, _file("Your own weights for a zoo architecture.")]
+Config = Annotated[Path | None, _file("The checkpoint's training config.")]
+Labels = Annotated[Path | None, _file("Class names: one a line, or a COCO annotation file.")]
+ImageSize = Annotated[int | None, count("The side of a square input, or else the shorter side.")]
+Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N or mps.", metavar="NAME")]
+Precision = Annotated[str, Option(help="auto, fp32, fp16, bf16 or int8.", metavar="NAME")]
+Backend = Annotated[str, Option(help="auto, torch or openvino.", metavar="NAME")]
+Calibration = Annotated[
+    Path | None,
+    Option(
+        help="Typical images, for --precision int8.", exists=True, file_okay=False, metavar="DIR"
+    ),
+]
+
+MinScore = Annotated[float | None, _threshold("Keep detections that score above this.")]
+IouThreshold = Annotated[float | None, _threshold("The overlap at which NMS removes a box.")]
+MaxDetections = Annotated[int | None, count("The most detections in one image.")]
+Classes = Annotated[
+    list[str] | None,
+    Option(help="Keep only these names or ids: separate by commas, or repeat.", metavar="NAMES"),
+]
+Tile = Annotated[int | None, count("Also look at overlapping tiles of N pixels a side.")]
+BatchSize = Annotated[int | None, count("Images in one batch.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Discard what the output holds.")]
+
+
+def loader(model: str | None, **options: Any) -> Callable[[], "Detector"]:
+    """A function that loads the model, for a command to call once its other input has passed."""
+    from objdet.manifest import DEFAULT_MODEL, find_model
+
+    name = DEFAULT_MODEL if model is None else model
+    # A misspelt zoo name is refused here, seconds before torch would have been imported.
+    if name.replace("-", "_").isidentifier() and not Path(name).exists():
+        find_model(name)
+    _allow_a_gigapixel()
+    return lambda: objdet.load(name, **options)
+
+
+def _allow_a_gigapixel() -> None:
+    """The command line owns its process, so it may change Pillow's limit."""
+    from PIL import Image
+
+    Image.MAX_IMAGE_PIXELS = _GIGAPIXEL
+    # Pillow would only warn, up to twice its limit.
+    warnings.simplefilter("error", Image.DecompressionBombWarning)

@@ -1,0 +1,1 @@
+"""Many images at once: folders, result files, evaluation and Ray."""

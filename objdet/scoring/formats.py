@@ -1,0 +1,156 @@
+"""The result files that are made from a run's rows: COCO, CSV and Parquet."""
+
+import csv
+import json
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any, TextIO, TypeAlias
+
+from pycocotools import mask as coco_mask  # type: ignore[import-untyped]
+
+from objdet import coco
+from objdet.errors import import_extra
+from objdet.scoring.rows import Row
+
+FORMAT_VERSION = 1
+
+# Each call reads the rows again from the start, so that no writer has to hold them.
+Rows: TypeAlias = Callable[[], Iterator[Row]]
+
+CSV_COLUMNS = (
+    "image", "frame", "time", "width", "height", "class_id", "label", "score",
+    "x1", "y1", "x2", "y2", "mask_score", "mask", "error",
+)  # fmt: skip
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", "'")
+_ROW_GROUP = 2048
+
+
+def write_coco(path: Path, rows: Rows, labels: Sequence[str]) -> None:
+    """A COCO dataset whose annotations carry scores."""
+    category_ids = coco.CATEGORY_IDS if tuple(labels) == coco.LABELS else range(1, len(labels) + 1)
+    categories = ({"id": id_, "name": name} for id_, name in zip(category_ids, labels, strict=True))
+    images, errors = _coco_images(rows())
+
+    def annotations() -> Iterator[dict[str, Any]]:
+        scored = (row for row in rows() if "error" not in row)
+        pairs = (
+            (image[0], found)
+            for image, row in zip(images, scored, strict=True)
+            for found in row["detections"]
+        )
+        for number, (image_id, found) in enumerate(pairs, start=1):
+            category_id = category_ids[found["class_id"]]
+            yield {"id": number, "image_id": image_id, "category_id": category_id} | _shape(found)
+
+    fields = ("id", "file_name", "width", "height", "frame", "time")
+    info = {"description": "Detections by objdet", "objdet_format": FORMAT_VERSION}
+    with path.open("w", encoding="ascii") as file:
+        file.write(f'{{"info": {json.dumps(info)}')
+        _write_list(file, "categories", categories)
+        _write_list(file, "images", (dict(zip(fields, image, strict=False)) for image in images))
+        _write_list(file, "annotations", annotations())
+        _write_list(file, "errors", iter(errors))
+        file.write("}\n")
+
+
+def _coco_images(rows: Iterator[Row]) -> tuple[list[list[Any]], list[Row]]:
+    """Each image's id, name, size and place in its video; and the error rows."""
+    images: list[list[Any]] = []
+    errors: list[Row] = []
+    for row in rows:
+        if "error" in row:
+            errors.append(row)
+            continue
+        stem = row["image"].rpartition("/")[2].rpartition(".")[0]
+        # COCO's own files are named by their id. Past 15 digits, JSON readers round it.
+        id_ = int(stem) if stem.isdecimal() and len(stem) <= 15 else None
+        stamp = [row["frame"], row["time"]] if "frame" in row else []
+        images.append([id_, row["image"], row["width"], row["height"], *stamp])
+    if len({image[0] for image in images} - {None}) < len(images):
+        for number, image in enumerate(images, start=1):
+            image[0] = number
+    return images, errors
+
+
+def _shape(found: dict[str, Any]) -> dict[str, Any]:
+    x1, y1, x2, y2 = found["box"]
+    width, height = round(x2 - x1, 4), round(y2 - y1, 4)
+    shape = {"bbox": [x1, y1, width, height], "area": round(width * height, 4), "iscrowd": 0}
+    if "mask" in found:
+        shape |= {"segmentation": found["mask"], "area": int(coco_mask.area(found["mask"]))}
+    if "mask_score" in found:
+        # Evaluators rank by `score`, and a model that scores its masks is ranked by that.
+        return shape | {"score": found["mask_score"], "box_score": found["score"]}
+    return shape | {"score": found["score"]}
+
+
+def _write_list(file: TextIO, name: str, items: Iterator[dict[str, Any]]) -> None:
+    file.write(f',\n"{name}": [')
+    for position, item in enumerate(items):
+        file.write((",\n" if position else "\n") + json.dumps(item))
+    file.write("]")
+
+
+def write_csv(path: Path, rows: Rows, labels: Sequence[str]) -> None:
+    """A line per detection, and one for each image that has none."""
+    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(CSV_COLUMNS)
+        for row in rows():
+            start = [_as_text(row["image"]), *map(row.get, CSV_COLUMNS[1:5])]
+            writer.writerows([*start, *_cells(found), None] for found in row.get("detections", ()))
+            if not row.get("detections"):
+                writer.writerow([*start, *[None] * 9, _as_text(row.get("error", ""))])
+
+
+def _cells(found: dict[str, Any]) -> list[Any]:
+    mask = json.dumps(found["mask"]) if "mask" in found else None
+    what = [found["class_id"], _as_text(found["label"]), found["score"]]
+    return [*what, *found["box"], found.get("mask_score"), mask]
+
+
+def _as_text(cell: str) -> str:
+    """An apostrophe before whatever a spreadsheet would run, and before an apostrophe."""
+    return f"'{cell}" if cell.lstrip(" ").startswith(_FORMULA_STARTS) else cell
+
+
+def write_parquet(path: Path, rows: Rows, labels: Sequence[str]) -> None:
+    """A row per image, with its detections nested."""
+    pa, parquet = import_parquet()
+    text, whole, real = pa.string(), pa.int64(), pa.float64()
+    mask = pa.struct({"size": pa.list_(whole), "counts": text})
+    what = {"class_id": whole, "label": text, "score": real, "box": pa.list_(real)}
+    detection = pa.struct(what | {"mask": mask, "mask_score": real})
+    where = {"image": text, "frame": whole, "time": real, "width": whole, "height": whole}
+    schema = pa.schema(
+        where | {"detections": pa.list_(detection), "error": text},
+        metadata={"objdet_format": str(FORMAT_VERSION), "labels": json.dumps(labels)},
+    )
+    remaining = map(_with_valid_text, rows())
+    with path.open("wb") as file, parquet.ParquetWriter(file, schema) as writer:
+        while group := list(islice(remaining, _ROW_GROUP)):
+            writer.write_table(pa.Table.from_pylist(group, schema))
+
+
+def import_parquet() -> tuple[Any, Any]:
+    purpose = "a .parquet output"
+    return (
+        import_extra("pyarrow", "parquet", purpose),
+        import_extra("pyarrow.parquet", "parquet", purpose),
+    )
+
+
+def _with_valid_text(row: Row) -> Row:
+    return row | {
+        name: row[name].encode("utf-8", "backslashreplace").decode()
+        for name in ("image", "error")
+        if name in row
+    }
+
+
+WRITERS: dict[str, Callable[[Path, Rows, Sequence[str]], None]] = {
+    ".json": write_coco,
+    ".csv": write_csv,
+    ".parquet": write_parquet,
+}

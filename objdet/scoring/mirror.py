@@ -1,0 +1,83 @@
+"""A folder with a file for each image, in which only objdet's own files are ever replaced."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from uuid import uuid4
+
+from objdet.errors import ObjdetError
+from objdet.scoring.files import append, quick_digest
+
+LEDGER = ".objdet-files-v1"
+
+
+class Mirror:
+    """A hidden ledger has a line of three digests for each file that was written here.
+
+    They say that the file is ours, which source it is about, and what it was made from. All three
+    depend on the file's name, size and first bytes, so an edit or a stranger's file matches none.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = Path(os.path.realpath(folder))
+        if self.folder.exists() and not self.folder.is_dir():
+            raise ObjdetError(f"{folder} is not a folder")
+
+    def has(self, name: str) -> bool:
+        return os.path.lexists(f"{self.folder}/{name}")
+
+    def wrote(self, name: str) -> bool:
+        return self._lists(name, b"")
+
+    def is_about(self, name: str, source: Path) -> bool:
+        return self._lists(name, self._way_to(source))
+
+    def is_made_from(self, name: str, content: bytes) -> bool:
+        return self._lists(name, content)
+
+    @contextmanager
+    def writing(self, name: str, source: Path, content: bytes) -> Iterator[Path]:
+        """A path to write to, which then takes the place of `name`."""
+        target = self.folder / name
+        target.parent.mkdir(parents=True, exist_ok=True)
+        # Hidden, and with the suffix from which the writer takes the format.
+        draft = target.with_name(f".objdet-{uuid4().hex}{target.suffix}")
+        try:
+            yield draft
+            # Noted before the rename, so that a kill never leaves a file that looks foreign. The
+            # line break comes first, to end a line that a full disk tore.
+            identity = _identity(name, draft)
+            facts = (b"", self._way_to(source), content)
+            line = b" ".join(_digest(identity, fact) for fact in facts)
+            append(self.folder / LEDGER, b"\n" + line)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    @cached_property
+    def _ledger(self) -> set[bytes]:
+        path = self.folder / LEDGER
+        return set(path.read_bytes().split()) if path.exists() else set()
+
+    def _lists(self, name: str, fact: bytes) -> bool:
+        path = self.folder / name
+        if not (self._ledger and path.is_file()):
+            return False
+        return _digest(_identity(name, path), fact) in self._ledger
+
+    def _way_to(self, source: Path) -> bytes:
+        """Relative where possible, so that photos and their drawings can move together."""
+        source = source.parent.resolve() / source.name
+        same_drive = source.drive == self.folder.drive
+        return os.fsencode(os.path.relpath(source, self.folder) if same_drive else source)
+
+
+def _identity(name: str, path: Path) -> bytes:
+    return quick_digest(path) + os.fsencode(name) + b"\0"
+
+
+def _digest(identity: bytes, fact: bytes) -> bytes:
+    return hashlib.sha256(identity + fact).hexdigest()[:20].encode()

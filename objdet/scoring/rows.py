@@ -1,0 +1,118 @@
+"""The rows of a results file, and how a model makes them."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
+
+from objdet.errors import ObjdetError
+from objdet.options import choose_classes
+from objdet.results import Result
+from objdet.scoring.stamps import Stamp, take_stamp
+from objdet.video import read_frames
+
+if TYPE_CHECKING:
+    from objdet.detector import Detector
+
+Row: TypeAlias = dict[str, Any]
+# A row, and the stamp of its file if it is the first row made from it.
+Scored: TypeAlias = tuple[Row, Stamp | None]
+ModelSource: TypeAlias = "Detector | Callable[[], Detector]"
+
+
+class Options(TypedDict):
+    """The keyword arguments of `Detector.predict_many`."""
+
+    batch_size: int | None
+    min_score: float | None
+    iou_threshold: float | None
+    max_detections: int | None
+    classes: Sequence[str | int] | None
+    tile: int | None
+
+
+def ready_model(model: ModelSource, options: Options) -> tuple["Detector", Options]:
+    """The model, loaded now if it was put off, and the options once it has accepted them."""
+    detector = model() if callable(model) else model
+    if (classes := options["classes"]) is not None:
+        given = (
+            [classes] if isinstance(classes, str) or not isinstance(classes, Iterable) else classes
+        )
+        parts = [part for text in given for part in _typed_classes(text, detector.labels)]
+        options = options | {"classes": parts}
+    detector.predict_batches([], **options)
+    return detector, options
+
+
+def _typed_classes(text: str | int, labels: Sequence[str]) -> list[str | int]:
+    """Names and ids with commas between, as typed. A class's own name wins, even "7"."""
+    if not isinstance(text, str) or text in labels:
+        return [text]
+    parts = [part.strip() for part in text.split(",")]
+    return [int(part) if part.isdecimal() and part not in labels else part for part in parts]
+
+
+def chosen_classes(labels: Sequence[str], classes: Sequence[str | int] | None) -> list[int]:
+    return [number for number, chosen in enumerate(choose_classes(labels, classes)) if chosen]
+
+
+def make_row(key: str | None, path: object, outcome: Result | ObjdetError) -> Row:
+    if isinstance(outcome, ObjdetError):
+        # The key names the file, and a results file should not depend on where the folder lies.
+        return {"image": key, "error": str(outcome).removeprefix(f"cannot read {path}: ")}
+    return {**outcome.to_dict(), "image": key}
+
+
+def encode_row(row: Row) -> bytes:
+    # A file name's undecodable bytes are lone surrogates, and backslashreplace writes those as the
+    # JSON escapes that read back as the same name.
+    return (json.dumps(row, ensure_ascii=False) + "\n").encode("utf-8", "backslashreplace")
+
+
+def image_rows(
+    model: "Detector", root: Path, keys: Sequence[str], options: Options
+) -> Iterator[list[Scored]]:
+    """The rows of each batch as it ends."""
+
+    def scored(key: str, outcome: Result | ObjdetError) -> Scored:
+        path = root / key
+        return make_row(key, path, outcome), take_stamp(path)
+
+    for batch in model.predict_batches((root / key for key in keys), **options):
+        yield [scored(keys[position], outcome) for position, outcome in batch]
+
+
+def in_order(batches: Iterator[list[Scored]], keys: Sequence[str]) -> Iterator[list[Scored]]:
+    """The same rows, each held back until those of all earlier keys are out."""
+    early: dict[str, Scored] = {}
+    position = 0
+    for batch in batches:
+        early.update((row["image"], (row, stamp)) for row, stamp in batch)
+        due = []
+        while position < len(keys) and keys[position] in early:
+            due.append(early.pop(keys[position]))
+            position += 1
+        yield due
+
+
+def video_rows(
+    model: "Detector", root: Path, key: str, options: Options, *, stride: int, after: int
+) -> Iterator[Row]:
+    """A row for each frame whose index is above `after`, then an error row if the file breaks."""
+    stamps: list[tuple[int, float]] = []
+    failures: list[Row] = []
+
+    def pictures() -> Iterator[Any]:
+        # Ending quietly lets the frames that still wait for their batch be scored.
+        try:
+            for frame in read_frames(root / key, stride=stride):
+                if frame.index > after:
+                    stamps.append((frame.index, frame.time))
+                    yield frame
+        except ObjdetError as error:
+            failures.append(make_row(key, root / key, error))
+
+    for result in model.predict_many(pictures(), **options):
+        index, time = stamps.pop(0)
+        yield {"image": key, "frame": index, "time": time} | make_row(key, None, result)
+    yield from failures

@@ -1,0 +1,143 @@
+"""From folders, patterns, files and path lists to the keys that name their rows."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import takewhile
+from pathlib import Path
+from typing import TypeAlias
+
+from objdet.errors import ObjdetError
+from objdet.images import IMAGE_SUFFIXES, list_images
+from objdet.textfiles import read_lines
+from objdet.video import VIDEO_SUFFIXES
+
+StrPath: TypeAlias = str | os.PathLike[str]
+
+LIST_SUFFIXES = (".txt", ".lst")
+_VIDEO_ENDINGS = tuple(VIDEO_SUFFIXES)
+_MEDIA_ENDINGS = (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES)
+_WILDCARD = re.compile(r"[*?[]")
+
+
+@dataclass(frozen=True)
+class Sources:
+    """The files to score, as `keys`: paths below `root`, with forward slashes, each listed once.
+
+    `root` is the deepest folder that holds every source. `named` are the sources that were files.
+    """
+
+    root: Path
+    keys: list[str]
+    named: list[Path]
+
+
+def is_video(key: str) -> bool:
+    return key.lower().endswith(_VIDEO_ENDINGS)
+
+
+def find_sources(source: StrPath | Iterable[StrPath]) -> Sources:
+    """List every source. One that is missing or holds no image is an error."""
+    given = [source] if isinstance(source, str | os.PathLike) else list(source)
+    if not given:
+        raise ObjdetError("no source was given")
+    named: list[Path] = []
+    folders: set[str] = set()
+    paths: list[str] = []
+    for text in map(os.fsdecode, given):
+        if not text:
+            raise ObjdetError("a source's name is empty")
+        path = Path(_absolute(Path(text).expanduser()))
+        if path.is_dir():
+            folder, found = str(path), [str(image) for image in list_images(path)]
+        elif path.exists():
+            named.append(path)
+            is_list = path.suffix.lower() in LIST_SUFFIXES
+            folder, found = _read_list(path) if is_list else (str(path.parent), [str(path)])
+        elif "://" in text:
+            raise ObjdetError(f"{text}: objdet does not fetch URLs; download the file first")
+        elif _WILDCARD.search(text):
+            folder, found = _match(Path(text).expanduser())
+        else:
+            raise ObjdetError(f"{text}: no such file or folder")
+        if not found:
+            raise ObjdetError(f"{text}: no images found")
+        folders.add(folder)
+        paths += found
+
+    root = _common_folder(folders)
+    start = len(root.rstrip(os.sep)) + 1
+    # In place, so that a million paths and their keys are never held together.
+    for position, found_path in enumerate(paths):
+        paths[position] = found_path[start:].replace(os.sep, "/")
+    return Sources(Path(root), list(dict.fromkeys(paths)), named)
+
+
+def _absolute(path: StrPath) -> str:
+    """An absolute path that keeps its links, except where `..` climbs out of one."""
+    head, climb, tail = os.fspath(path).rpartition(f"..{os.sep}")
+    if climb and head[-1:] in ("", os.sep):
+        path = Path(head + climb).resolve() / tail
+    return os.path.abspath(path)  # noqa: PTH100
+
+
+def _common_folder(folders: Iterable[str]) -> str:
+    try:
+        return os.path.commonpath(list(folders))
+    except ValueError:
+        raise ObjdetError("the sources are on different drives; score each by itself") from None
+
+
+def _match(pattern: Path) -> tuple[str, list[str]]:
+    """The folder before the first wildcard, and what matches. Without `**`, folders are opened."""
+    fixed = list(takewhile(lambda part: not _WILDCARD.search(part), pattern.parts))
+    folder, rest = Path(_absolute(Path(*fixed))), Path(*pattern.parts[len(fixed) :])
+    if ".." in rest.parts or any("**" in part and part != "**" for part in rest.parts):
+        raise ObjdetError(f"{pattern}: `**` must be a whole name, and `..` come before wildcards")
+    found: list[str] = []
+    for match in sorted(map(str, folder.glob(str(rest / "*" if rest.name == "**" else rest)))):
+        if f"{os.sep}." in match[len(str(folder)) :]:
+            continue
+        if match.lower().endswith(_MEDIA_ENDINGS) and not os.path.isdir(match):  # noqa: PTH112
+            found.append(match)
+        elif "**" not in rest.parts and Path(match).is_dir():
+            found += map(str, list_images(match))
+    return str(folder), found
+
+
+def _read_list(path: Path) -> tuple[str, list[str]]:
+    """The deepest folder that holds a list's base and all its paths, and those paths."""
+    entries = list(_list_entries(path))
+    base = str(_list_base(path, entries)) if entries else str(path.parent)
+    # Paths stay strings here: pathlib takes several times as long over a million lines.
+    paths = [_absolute(os.path.join(base, entry)) for entry in entries]  # noqa: PTH118
+    return _common_folder({base, *map(os.path.dirname, paths)}), paths
+
+
+def _list_entries(path: Path) -> Iterator[str]:
+    for entry in read_lines(path):
+        # Spreadsheets and "Copy as path" put quotes around a path.
+        if len(entry) > 1 and entry[0] == entry[-1] == '"':
+            entry = entry[1:-1]
+        if entry:
+            yield os.path.expanduser(entry)  # noqa: PTH111
+
+
+def _list_base(path: Path, entries: list[str]) -> Path:
+    """Where a list's relative paths start: at its own folder, or at the working directory."""
+    beside, here = path.parent, Path.cwd()
+    for entry in entries:
+        if os.path.isabs(entry):  # noqa: PTH117
+            continue
+        bases = [base for base in (beside, here) if os.path.exists(base / entry)]  # noqa: PTH110
+        if len(bases) == 2 and not (beside / entry).samefile(here / entry):
+            raise ObjdetError(
+                f"{path}: {entry} is both beside the list and in the working directory; "
+                "use absolute paths, or run from the list's folder"
+            )
+        if bases:
+            return bases[0]
+    if any(map(os.path.exists, entries)):
+        return beside
+    raise ObjdetError(f"{path}: none of the listed paths exists; the first is {entries[0][:200]!r}")
