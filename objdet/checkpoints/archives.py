@@ -68,8 +68,8 @@ class Archive:
         if math.prod(map(int, shape)) > storage.count:
             raise ValueError("a tensor is larger than its storage")
         if storage.key not in self._loaded:
-            data = torch.empty(storage.size, dtype=torch.uint8)
             with self._open(storage) as file:
+                data = torch.empty(storage.size, dtype=torch.uint8)
                 if file.readinto(data.numpy().data) != storage.size:
                     raise EOFError
             self._loaded[storage.key] = data.view(storage.dtype)

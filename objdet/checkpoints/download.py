@@ -114,7 +114,8 @@ def _fetch_from_hub(entry: ModelEntry, source: HubFile) -> Path:
         with hub_without_telemetry():
             path = Path(hf_hub_download(source.repo, source.filename, revision=source.revision))
     except Exception as error:  # Its errors come from several HTTP libraries, with no common base.
-        raise DownloadError(str(error).strip().partition("\n")[0] or repr(error)) from error
+        cause = error.__cause__ or error
+        raise DownloadError(str(cause).strip().partition("\n")[0] or repr(cause)) from error
     try:
         _verify(path, entry)
     except (CheckpointError, DownloadError):

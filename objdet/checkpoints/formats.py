@@ -2,6 +2,7 @@
 
 import re
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -28,12 +29,18 @@ def file_format(path: Path, shown_as: str | None = None) -> FileFormat:
     try:
         with path.open("rb") as file:
             head = file.read(256)
+    except IsADirectoryError as error:
+        raise CheckpointError(
+            f'{subject} is a folder; pass a checkpoint in it, or "hf:{subject}" for a model that '
+            "transformers saved"
+        ) from error
     except OSError as error:
         raise CheckpointError(f"cannot read {subject}: {error.strerror or error}") from error
     if head.startswith(b"PK\x03\x04"):
-        if not zipfile.is_zipfile(path):
-            raise CheckpointError(f"{subject} is cut short: the end of the archive is missing")
-        return "zip"
+        with suppress(zipfile.BadZipFile):
+            if zipfile.is_zipfile(path):
+                return "zip"
+        raise CheckpointError(f"{subject} is cut short: the end of the archive is missing")
     # The header's length comes first, and is far below 2 ** 32.
     if head[4:9] == b"\0\0\0\0{":
         return "safetensors"

@@ -8,12 +8,10 @@ from objdet.specs import SSD, Fit, ModelSpec, Stretch
 SMALLEST, LARGEST = 32, 8192
 
 
-def check_image_size(image_size: object) -> int:
-    if not isinstance(image_size, Integral) or not SMALLEST <= int(image_size) <= LARGEST:
-        raise ObjdetError(
-            f"image_size must be one whole number from {SMALLEST} to {LARGEST}, not {image_size!r}"
-        )
-    return int(image_size)
+def input_side(value: object) -> int:
+    if not isinstance(value, Integral) or not SMALLEST <= int(value) <= LARGEST:
+        raise ValueError(f"it must be one whole number from {SMALLEST} to {LARGEST}")
+    return int(value)
 
 
 def with_image_size(spec: ModelSpec, side: int) -> ModelSpec:

@@ -19,7 +19,7 @@ from objdet.checkpoints.origins.recipe import Hints, Recipe, Sources, entry_spec
 from objdet.checkpoints.parts import ModelParts
 from objdet.checkpoints.reading import Checkpoint, read_checkpoint
 from objdet.checkpoints.recognition import ORIGIN_NAMES, recognise
-from objdet.checkpoints.resizing import check_image_size, with_image_size
+from objdet.checkpoints.resizing import input_side, with_image_size
 from objdet.checkpoints.saved import is_saved_model, read_saved_model
 from objdet.checkpoints.settings import first_problem
 from objdet.checkpoints.summary import summarise
@@ -71,10 +71,11 @@ def _resolve(
     labels: LabelSource | None,
     image_size: int | None,
 ) -> _Resolved:
-    hints = Hints(
-        None if config is None else _path(config, "config"),
-        None if image_size is None else check_image_size(image_size),
-    )
+    try:
+        side = None if image_size is None else input_side(image_size)
+    except ValueError as error:
+        raise ObjdetError(f"image_size is {image_size!r}, but {error}") from error
+    hints = Hints(None if config is None else _path(config, "config"), side)
     names = None if labels is None else read_label_list(labels)
     entry = _zoo_entry(model)
     if entry is None:
@@ -87,7 +88,7 @@ def _resolve(
             "the model"
         )
     elif weights is None:
-        found = _from_zoo(entry, names)
+        found = _from_zoo(entry, hints, names)
     else:
         found = _from_weights(entry, _path(weights, "weights"), names)
     if hints.image_size is None:
@@ -115,7 +116,11 @@ def _zoo_entry(model: PathName) -> ModelEntry | None:
     return None if is_file else find_model(model)
 
 
-def _from_zoo(entry: ModelEntry, labels: LabelList | None) -> _Resolved:
+def _from_zoo(entry: ModelEntry, hints: Hints, labels: LabelList | None) -> _Resolved:
+    # Arguments that do not fit the model are refused before a download.
+    spec = entry_spec(entry)
+    if hints.image_size:
+        with_image_size(spec, hints.image_size)
     classes = published_classes(entry, labels)
     path = download.fetch(entry)
     try:
@@ -137,7 +142,7 @@ def _from_weights(entry: ModelEntry, path: Path, labels: LabelList | None) -> _R
                 f"it is from {ORIGIN_NAMES[origin]}, and that model is from "
                 f"{ORIGIN_NAMES[entry.origin]}"
             )
-        if _find_published(checkpoint, [entry]) and _can_rename_coco(labels):
+        if _find_published(checkpoint, [entry], labels):
             return _published(entry, checkpoint, published_classes(entry, labels))
         return _fine_tune(entry.name, checkpoint, origin, zoo_recipe(entry, checkpoint), labels)
 
@@ -149,20 +154,20 @@ def _from_file(path: Path, hints: Hints, labels: LabelList | None) -> _Resolved:
             return _saved(checkpoint, hints, labels)
         origin = recognise(checkpoint.tensors)
         entries = [entry for entry in list_models() if entry.origin == origin and entry.spec]
-        entry = _find_published(checkpoint, entries)
-        if entry and hints.config is None and _can_rename_coco(labels):
+        entry = _find_published(checkpoint, entries, labels)
+        if entry and hints.config is None:
             return _published(entry, checkpoint, published_classes(entry, labels))
         recipe = own_recipe(origin, checkpoint, hints)
-        if entry and labels is None:
-            return _convert(entry.name, checkpoint, origin, recipe, published_classes(entry, None))
+        if entry:
+            recipe = replace(recipe, spec=recipe.spec.replace(classes=entry_spec(entry).classes))
+            classes = published_classes(entry, labels)
+            return _convert(entry.name, checkpoint, origin, recipe, classes)
         return _fine_tune(path.stem, checkpoint, origin, recipe, labels)
 
 
-def _can_rename_coco(labels: LabelList | None) -> bool:
-    return labels is None or len(labels.names) == len(coco.LABELS)
-
-
-def _find_published(checkpoint: Checkpoint, entries: list[ModelEntry]) -> ModelEntry | None:
+def _find_published(
+    checkpoint: Checkpoint, entries: list[ModelEntry], labels: LabelList | None
+) -> ModelEntry | None:
     """The entry that publishes this very file: by checksum, or by name where none is known."""
     digest: Callable[[str], str] = cache(partial(download.file_digest, checkpoint.path))
     for entry in entries:
@@ -175,7 +180,9 @@ def _find_published(checkpoint: Checkpoint, entries: list[ModelEntry]) -> ModelE
             continue
         if checksum and digest(checksum.algorithm).startswith(checksum.digest):
             return entry
-        if not checksum and checkpoint.path.name == entry.source.filename:
+        # A name is weak evidence, and a list of other classes outweighs it.
+        fits_labels = labels is None or len(labels.names) == len(coco.LABELS)
+        if not checksum and fits_labels and checkpoint.path.name == entry.source.filename:
             return entry
     return None
 

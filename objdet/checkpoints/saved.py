@@ -76,6 +76,14 @@ def read_saved_model(checkpoint: Checkpoint) -> ModelParts:
     spec, labels = description.spec, description.labels
     if len(labels) != spec.classes:
         raise CheckpointError(f"it has {len(labels)} names for {spec.classes} classes")
+    # Building the network takes time for each block, so a wild count must not get that far.
+    trunk = getattr(spec.network, "trunk", None)
+    blocks = sum(getattr(trunk, "blocks", ())) + getattr(spec.network, "layers", 0)
+    if blocks > len(checkpoint.tensors):
+        raise CheckpointError(f"its description has {blocks} blocks, more than it has tensors")
     weights = {key: tensor.float() for key, tensor in checkpoint.tensors.items()}
-    check_weights(spec, weights)
+    try:
+        check_weights(spec, weights)
+    except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise CheckpointError(f"its description is of no possible network: {error!r}") from error
     return ModelParts(description.name, spec, weights, labels)

@@ -4,13 +4,13 @@ import os
 import reprlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 from pydantic import ValidationError
 
 from objdet.errors import CheckpointError
 from objdet.specs import Thresholds
-from objdet.textfiles import read_text
+from objdet.textfiles import read_json, read_text
 
 LARGEST_CONFIG = 1_000_000
 
@@ -35,13 +35,13 @@ class Section:
     def name(self, key: object) -> str:
         return f"{self._path}.{key}" if self._path else str(key)
 
-    def get(self, key: str, kind: Callable[[Any], T], default: T = _REQUIRED) -> T:
+    def get(self, key: str, kind: Callable[[Any], T], default: Any = _REQUIRED) -> T:
         """The value of `key` through `kind`, or `default` where it is absent or None."""
         self._seen.add(key)
         if key not in self:
             if default is _REQUIRED:
                 raise CheckpointError(f"the config has no {self.name(key)}")
-            return default
+            return cast(T, default)
         try:
             return kind(self._values[key])
         except (TypeError, ValueError, OverflowError) as error:
@@ -117,7 +117,9 @@ def integer(value: Any) -> int:
 
 
 def count(value: Any) -> int:
-    return integer(positive(value))
+    if not 1 <= integer(value) <= 1_000_000:
+        raise ValueError("it must be from 1 to 1,000,000")
+    return int(value)
 
 
 def layer_count(value: Any) -> int:
@@ -151,6 +153,19 @@ def list_of(kind: Callable[[Any], T], length: int | None = None) -> Callable[[An
     return read
 
 
+def per_level(levels: int) -> Callable[[Any], tuple[tuple[float, ...], ...]]:
+    """Anchor sizes or ratios: a list for each level, or one (nested or flat) for all."""
+
+    def read(value: Any) -> tuple[tuple[float, ...], ...]:
+        is_nested = _is_list(value) and value and _is_list(value[0])
+        rows = list_of(list_of(positive))(value if is_nested else [value])
+        if len(rows) not in (1, levels) or len(set(map(len, rows))) > 1:
+            raise ValueError(f"it must be one list, or {levels} of equal length")
+        return rows
+
+    return read
+
+
 def three(kind: Callable[[Any], float]) -> Callable[[Any], tuple[float, float, float]]:
     """A value for each colour channel. A list of one serves all three."""
 
@@ -167,6 +182,17 @@ def read_config(path: Path) -> str:
     if os.path.isfile(path) and path.stat().st_size > LARGEST_CONFIG:  # noqa: PTH113
         raise CheckpointError(f"{path} is too large to be a config")
     return read_text(path)
+
+
+def read_json_settings(path: Path | None, example: str) -> Section:
+    """What a user wrote down for an origin that keeps its settings in code, if anything."""
+    if path is None:
+        return Section({})
+    if path.suffix.lower() != ".json":
+        raise CheckpointError(
+            f"its settings live in Python code, which objdet never runs; config= takes {example}"
+        )
+    return Section(read_json(path))
 
 
 def thresholds(floor: float, iou_threshold: float, max_detections: int) -> Thresholds:

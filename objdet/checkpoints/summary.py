@@ -33,7 +33,7 @@ def summarise(parts: ModelParts, sources: Sources, names_source: str) -> list[tu
     rows = [
         ("architecture", _architecture(spec), sources.architecture),
         ("classes", f"{spec.classes}{unused}", "the classifier's shape"),
-        ("labels", ", ".join(parts.labels), names_source),
+        ("labels", _labels(parts.labels), names_source),
         ("input size", _size(pixels), sources.size),
         (
             "pre-processing",
@@ -49,6 +49,11 @@ def summarise(parts: ModelParts, sources: Sources, names_source: str) -> list[tu
         thresholds += f"iou_threshold {limits.iou_threshold:g}; "
     thresholds += f"max_detections {limits.max_detections}"
     return [*rows, ("thresholds", thresholds, sources.thresholds)]
+
+
+def _labels(labels: tuple[str, ...]) -> str:
+    shown = labels if len(labels) <= 20 else (*labels[:18], "...", labels[-1])
+    return ", ".join(shown)
 
 
 def _architecture(spec: ModelSpec) -> str:

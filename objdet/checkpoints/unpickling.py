@@ -27,6 +27,7 @@ _DATA_CALLS = {
     "torch._utils": "_rebuild_parameter _rebuild_parameter_with_state _rebuild_tensor "
     "_rebuild_tensor_v2 _rebuild_tensor_v3",
 }
+_MOST_NESTED_TUPLES = 5_000
 _ALIASES = {
     "__builtin__": "builtins",
     "copy_reg": "copyreg",
@@ -79,10 +80,27 @@ class _Dict(dict[Any, Any]):
         """Drop attributes, such as a state dict's `_metadata`."""
 
 
+def _with_nesting_limit(load_tuple: Callable[[Any], None]) -> Callable[[Any], None]:
+    """Hashing a tuple recurses unchecked, so a deep one as a key would crash the interpreter."""
+
+    def load(unpickler: Any) -> None:
+        load_tuple(unpickler)
+        built, counts = unpickler.stack[-1], unpickler.nested_tuples
+        counts[id(built)] = 1 + sum(counts.get(id(x), 0) for x in built if type(x) is tuple)
+        if counts[id(built)] > _MOST_NESTED_TUPLES:
+            raise pickle.UnpicklingError("tuples are nested too deeply")
+
+    return load
+
+
 class _Unpickler(pickle._Unpickler):
     """The pure-Python unpickler: the C one sizes its memo by an index from the file."""
 
-    dispatch = pickle._Unpickler.dispatch.copy()  # type: ignore[misc]
+    dispatch = pickle._Unpickler.dispatch.copy()
+
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__(file, encoding="latin1")
+        self.nested_tuples: dict[int, int] = {}
 
     def find_class(self, module: str, name: str) -> type:
         module = _ALIASES.get(module, module)
@@ -99,11 +117,13 @@ class _Unpickler(pickle._Unpickler):
         raise pickle.UnpicklingError(f"extension code {code}")
 
     dispatch[pickle.BYTEARRAY8[0]] = _load_bytearray8
+    for opcode in pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3:
+        dispatch[opcode] = _with_nesting_limit(dispatch[opcode])
 
 
 def unpickle(file: IO[bytes], persistent_load: Callable[[Any], Any] | None = None) -> Any:
     """The next pickle in `file`, as plain containers and stand-ins."""
-    unpickler = _Unpickler(file, encoding="latin1")
+    unpickler = _Unpickler(file)
     if persistent_load:
         unpickler.persistent_load = persistent_load  # type: ignore[method-assign, assignment]
     return unpickler.load()

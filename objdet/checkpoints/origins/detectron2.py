@@ -7,6 +7,7 @@ from objdet.checkpoints.origins.detectron2_config import load_config
 from objdet.checkpoints.origins.recipe import Hints, Recipe, Sources
 from objdet.checkpoints.origins.shapes import RESNET_BLOCKS
 from objdet.checkpoints.reading import Checkpoint
+from objdet.checkpoints.resizing import LARGEST
 from objdet.checkpoints.settings import (
     Section,
     count,
@@ -16,6 +17,7 @@ from objdet.checkpoints.settings import (
     layer_count,
     list_of,
     number,
+    per_level,
     positive,
     three,
     thresholds,
@@ -80,9 +82,9 @@ def read(checkpoint: Checkpoint, hints: Hints) -> Recipe:
 
 def _preprocess(inputs: Section, model: Section) -> Preprocess:
     shorter = inputs.get("MIN_SIZE_TEST", integer, 800)
-    longer = inputs.get("MAX_SIZE_TEST", count, 1333)
-    if shorter < 0:
-        inputs.refuse("MIN_SIZE_TEST", "it must be 0 or more")
+    longer = inputs.get("MAX_SIZE_TEST", lambda value: integer(positive(value)), 1333)
+    if not 0 <= shorter <= LARGEST:
+        inputs.refuse("MIN_SIZE_TEST", f"it must be from 0 to {LARGEST}")
     return Preprocess(
         size=Fit(shorter=shorter, longer=longer, rounding="two_step") if shorter else None,
         filter="pillow",
@@ -148,17 +150,11 @@ def _anchors(model: Section, pyramid: Pyramid) -> Anchors:
         2.0**level for level in range(pyramid.first_stage + 2, 6 + pyramid.extra_levels)
     )
 
-    def per_level(value: Any) -> tuple[tuple[float, ...], ...]:
-        is_nested = isinstance(value, list | tuple) and value and isinstance(value[0], list | tuple)
-        rows = list_of(list_of(positive))(value if is_nested else [value])
-        if len(rows) not in (1, len(strides)) or len(set(map(len, rows))) > 1:
-            raise ValueError(f"it must be one list, or {len(strides)} of equal length")
-        return rows
-
+    rows = per_level(len(strides))
     return Anchors(
         strides=strides,
-        sizes=generator.get("SIZES", per_level, ((32.0, 64.0, 128.0, 256.0, 512.0),)),
-        ratios=generator.get("ASPECT_RATIOS", per_level, ((0.5, 1.0, 2.0),)),
+        sizes=generator.get("SIZES", rows, ((32.0, 64.0, 128.0, 256.0, 512.0),)),
+        ratios=generator.get("ASPECT_RATIOS", rows, ((0.5, 1.0, 2.0),)),
         offset=generator.get("OFFSET", fraction, 0.0),
     )
 
@@ -216,10 +212,10 @@ def _proposals(model: Section, rpn: Section, pyramid: Pyramid) -> Proposals:
     rpn.require(HEAD_NAME="StandardRPNHead")
     rpn.waive(f"{_SAMPLING} {_BOX_LOSS} BOUNDARY_THRESH LOSS_WEIGHT")
     rpn.waive("PRE_NMS_TOPK_TRAIN POST_NMS_TOPK_TRAIN")
-    widths = rpn.get("CONV_DIMS", list_of(integer), (-1,))
+    widths = rpn.get("CONV_DIMS", list_of(lambda n: 0 if n == -1 else count(n)), (0,))
     return Proposals(
         anchors=_anchors(model, pyramid),
-        convs=tuple(pyramid.channels if width == -1 else width for width in widths),
+        convs=tuple(width or pyramid.channels for width in widths),
         coder=_coder(rpn, (1, 1, 1, 1), min_side=generator.get("MIN_SIZE", number, 0.0)),
         candidates=rpn.get("PRE_NMS_TOPK_TEST", count, 6000),
         iou_threshold=rpn.get("NMS_THRESH", fraction, 0.7),
@@ -239,10 +235,12 @@ def _box_head(head: Section, levels: Pooler) -> BoxHead:
     head.require(NAME="FastRCNNConvFCHead", NORM="")
     head.waive(f"{_BOX_LOSS} TRAIN_ON_PRED_BOXES")
     head.waive("USE_FED_LOSS FED_LOSS_FREQ_WEIGHT_POWER FED_LOSS_NUM_CLASSES")
+    if not (linears := head.get("NUM_FC", layer_count, 0)):
+        head.refuse("NUM_FC", "the box head needs a linear layer", 0)
     return BoxHead(
         pooler=_pooler(head, levels),
         convs=(head.get("CONV_DIM", count, 256),) * head.get("NUM_CONV", layer_count, 0),
-        linears=(head.get("FC_DIM", count, 1024),) * head.get("NUM_FC", layer_count, 0),
+        linears=(head.get("FC_DIM", count, 1024),) * linears,
         coder=_coder(head, (10, 10, 5, 5)),
         class_agnostic=head.get("CLS_AGNOSTIC_BBOX_REG", flag, False),
         activation="sigmoid" if head.get("USE_SIGMOID_CE", flag, False) else "softmax",

@@ -56,7 +56,7 @@ def _parse(path: Path) -> dict[Any, Any]:
 
     if path.suffix == ".py":
         raise CheckpointError(f"{path} is Python (a LazyConfig), which objdet never runs")
-    Loader.add_multi_constructor("tag:yaml.org,2002:python/", python_tag)  # type: ignore[no-untyped-call]
+    Loader.add_multi_constructor("tag:yaml.org,2002:python/", python_tag)
     text = read_config(path)
     try:
         settings = yaml.load(text, Loader)

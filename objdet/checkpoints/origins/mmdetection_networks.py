@@ -68,7 +68,8 @@ def _proposals(head: Section, test: Section, pyramid: Pyramid) -> Proposals:
     min_side = test.get("min_bbox_size", number, -1.0)
     return Proposals(
         anchors=parts.anchors(head, pyramid),
-        convs=(head.get("feat_channels", count, 256),) * head.get("num_convs", layer_count, 1),
+        convs=(head.get("feat_channels", count, 256),)
+        * max(1, head.get("num_convs", layer_count, 1)),
         coder=parts.coder(head, BoxCoder(), min_side if min_side >= 0 else None),
         candidates=test.get("nms_pre", count),
         iou_threshold=parts.nms_threshold(test) if "nms" in test else test.get("nms_thr", fraction),
@@ -106,7 +107,8 @@ def _box_head(heads: Section, pooler: Pooler) -> BoxHead:
     loss.waive_rest()
     convs, linears = head.choose("type", _BOX_HEADS)
     convs = head.get("num_shared_convs", layer_count, convs)
-    linears = head.get("num_shared_fcs", layer_count, linears)
+    if not (linears := head.get("num_shared_fcs", layer_count, linears)):
+        head.refuse("num_shared_fcs", "the box head needs a linear layer", 0)
     return BoxHead(
         pooler=pooler,
         convs=(head.get("conv_out_channels", count, 256),) * convs,

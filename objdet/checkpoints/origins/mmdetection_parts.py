@@ -117,7 +117,7 @@ def anchors(head: Section, pyramid: Pyramid) -> Anchors:
     else:
         generator.waive("scales")
         octave = generator.get("octave_base_scale", positive)
-        steps = generator.get("scales_per_octave", layer_count)
+        steps = generator.get("scales_per_octave", lambda value: layer_count(count(value)))
         scales = tuple(octave * 2 ** (step / steps) for step in range(steps))
     shift = generator.get("center_offset", fraction, 0.0)
     offsets = {round(shift * base / stride, 9) for base, stride in zip(bases, strides, strict=True)}

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
+from objdet.errors import CheckpointError
 from objdet.manifest import ModelEntry, find_model
 from objdet.specs import ModelSpec
 
@@ -46,8 +47,16 @@ class Recipe:
     names_source: str = ""
 
 
+def over_defaults(config: Path | None, owner: str) -> str:
+    """The source of settings that a file does not record."""
+    if config:
+        return f"{config}, else {owner}'s defaults"
+    return f"{owner}'s defaults: the file does not say"
+
+
 def entry_spec(entry: ModelEntry) -> ModelSpec:
-    assert entry.spec is not None, f"transformers builds {entry.name}"
+    if entry.spec is None:
+        raise CheckpointError(f"transformers builds {entry.name}, so objdet has no spec for it")
     return entry.spec
 
 

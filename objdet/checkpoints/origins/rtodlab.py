@@ -1,16 +1,16 @@
 """RT-ODLab's YOLOv2 files, whose training arguments hold the input size."""
 
-from objdet.checkpoints.origins.recipe import Hints, Recipe, Sources, zoo_spec
+from objdet.checkpoints.origins.recipe import Hints, Recipe, Sources, over_defaults, zoo_spec
 from objdet.checkpoints.reading import Checkpoint
-from objdet.checkpoints.resizing import check_image_size, with_image_size
-from objdet.checkpoints.settings import Section, count
+from objdet.checkpoints.resizing import input_side, with_image_size
+from objdet.checkpoints.settings import Section, list_of, positive, read_json_settings
 from objdet.checkpoints.unpickling import fields
 from objdet.errors import CheckpointError
+from objdet.specs import YoloV2
 
 
 def read(checkpoint: Checkpoint, hints: Hints) -> Recipe:
-    if hints.config:
-        raise CheckpointError("RT-ODLab's config is Python, which is never run; drop config=")
+    config = read_json_settings(hints.config, "a .json file that gives anchor_size")
     args = Section(fields(checkpoint.extras.get("args")), "args")
     args.require(model="yolov2")
     if hints.image_size is None and "img_size" not in args:
@@ -18,11 +18,16 @@ def read(checkpoint: Checkpoint, hints: Hints) -> Recipe:
             "this RT-ODLab file does not record its input size; pass image_size= (640 unless you "
             "changed it)"
         )
-    side = hints.image_size or check_image_size(args.get("img_size", count))
+    side = hints.image_size or args.get("img_size", input_side)
+    spec = with_image_size(zoo_spec("yolov2_darknet19"), side)
+    network = spec.network
+    assert isinstance(network, YoloV2)
+    shapes = config.get("anchor_size", list_of(list_of(positive, 2)), network.anchors.shapes[0])
+    config.finish()
     return Recipe(
-        with_image_size(zoo_spec("yolov2_darknet19"), side),
+        spec.replace(network=network.replace(anchors=network.anchors.replace(shapes=[shapes]))),
         Sources.all(
-            "RT-ODLab's defaults: the file does not say",
+            over_defaults(hints.config, "RT-ODLab"),
             architecture="the tensors' names",
             size="args.img_size in the file",
         ),

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 
 from objdet.errors import CheckpointError
-from objdet.specs import ResNet
+from objdet.specs import Anchors, ResNet
 
 RESNET_BLOCKS = {50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3)}
 
@@ -27,6 +27,16 @@ def count_layers(tensors: Mapping[str, Tensor], prefix: str) -> int:
     return len({match[1] for key in tensors if (match := pattern.match(key))})
 
 
+def checked_anchors(anchors: Anchors, per_cell: int, settings: str) -> Anchors:
+    """`anchors`, if there are as many in a cell as the head's tensors have."""
+    if per_cell != len(anchors.cell(0)):
+        raise CheckpointError(
+            f"it has {per_cell} anchors a cell, not {len(anchors.cell(0))}, and does not record "
+            f"their shapes; pass config= with a .json file that gives its {settings}"
+        )
+    return anchors
+
+
 def resnet(tensors: Mapping[str, Tensor], stem: str, stages: Sequence[str]) -> ResNet:
     """The ResNet or ResNeXt whose blocks lie under `stages`, named as torchvision names them."""
     first = f"{stages[0]}.0"
@@ -34,6 +44,8 @@ def resnet(tensors: Mapping[str, Tensor], stem: str, stages: Sequence[str]) -> R
         raise CheckpointError("its trunk is not a ResNet with an FPN, so objdet does not run it")
     if f"{first}.conv2.weight" in tensors and f"{first}.conv3.weight" not in tensors:
         raise CheckpointError("its trunk is a ResNet-18 or ResNet-34, which objdet does not run")
+    if not any(key.endswith(".running_var") for key in tensors if key.startswith(first)):
+        raise CheckpointError("its trunk has GroupNorm or the like, which objdet does not run")
     width, group_width = shape(tensors, f"{first}.conv2.weight")[:2]
     return ResNet.model_validate(
         {

@@ -2,13 +2,24 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
 
 from torch import Tensor
 
-from objdet.checkpoints.origins.recipe import Hints, Recipe, Sources, zoo_spec
-from objdet.checkpoints.origins.shapes import resnet, shape
+from objdet.checkpoints.origins.recipe import Hints, Recipe, Sources, over_defaults, zoo_spec
+from objdet.checkpoints.origins.shapes import checked_anchors, resnet, shape
 from objdet.checkpoints.reading import Checkpoint
-from objdet.checkpoints.resizing import with_image_size
+from objdet.checkpoints.resizing import input_side, with_image_size
+from objdet.checkpoints.settings import (
+    Section,
+    count,
+    flag,
+    fraction,
+    per_level,
+    read_json_settings,
+    thresholds,
+)
 from objdet.errors import CheckpointError
 from objdet.specs import Anchors, Darknet53, ModelSpec, ResNet, Yolact
 
@@ -23,6 +34,10 @@ _CONFIGS = {
     "yolact_resnet50": "yolact_resnet50",
     "yolact_resnet50_pascal": "yolact_resnet50",
 }
+_CONFIG_FORMS = (
+    f"the name of the config that yours is a copy of ({', '.join(_CONFIGS)}) or a .json file of "
+    'the fields that you changed, such as {"max_size": 640}'
+)
 _STAGES = [f"backbone.layers.{stage}" for stage in range(4)]
 _HEAD = "prediction_layers.0"
 
@@ -30,51 +45,77 @@ _HEAD = "prediction_layers.0"
 def read(checkpoint: Checkpoint, hints: Hints) -> Recipe:
     tensors = checkpoint.tensors
     per_cell = max(1, shape(tensors, f"{_HEAD}.bbox_layer.weight")[0] // 4)
-    name, source = _config_name(checkpoint, hints, per_cell)
+    name = str(hints.config).removesuffix("_config")
+    if name in _CONFIGS:
+        config, source = Section({}), f"{name}, named by config="
+    else:
+        config = read_json_settings(hints.config, _CONFIG_FORMS)
+        name, source = _base_config(checkpoint, hints, config, per_cell)
     spec, network = _stock(name)
-    if per_cell != len(network.anchors.cell(0)):
-        raise CheckpointError(
-            f"it has {per_cell} anchors a cell, where {name} has {len(network.anchors.cell(0))}; "
-            "its pred_scales and pred_aspect_ratios are not in the file"
-        )
+    config.require(preserve_aspect_ratio=False)
     trunk = _trunk(tensors)
     network = network.replace(
         trunk=trunk,
+        anchors=_anchors(config, network.anchors, per_cell),
+        candidates=config.get("nms_top_k", count, network.candidates),
         prototypes=shape(tensors, f"{_HEAD}.mask_layer.weight")[0] // per_cell,
         rescore=any(key.startswith("maskiou_net.") for key in tensors),
     )
+    limits = thresholds(
+        config.get("nms_conf_thresh", fraction, spec.thresholds.floor),
+        config.get("nms_thresh", fraction, spec.thresholds.iou_threshold),
+        config.get("max_num_detections", count, spec.thresholds.max_detections),
+    )
     # Normalisation goes with the trunk, whatever the config.
     pixels = zoo_spec("yolact_darknet53" if isinstance(trunk, Darknet53) else "yolact_resnet50")
-    return Recipe(
-        spec.replace(
-            network=network, preprocess=pixels.preprocess.replace(size=spec.preprocess.size)
-        ),
-        Sources.all(source, architecture="the tensors' shapes", preprocessing="the trunk's kind"),
+    spec = spec.replace(
+        network=network,
+        preprocess=pixels.preprocess.replace(size=spec.preprocess.size),
+        thresholds=limits,
+        evaluation=limits.replace(min_score=0.0),
     )
+    if side := config.get("max_size", input_side, None):
+        spec = with_image_size(spec, side)
+    config.finish()
+    sources = Sources.all(
+        source, architecture="the tensors' shapes", preprocessing="the trunk's kind"
+    )
+    return Recipe(spec, sources)
 
 
-def _config_name(checkpoint: Checkpoint, hints: Hints, per_cell: int) -> tuple[str, str]:
-    """The upstream config to follow, and what chose it."""
-    if hints.config:
-        name = str(hints.config).removesuffix("_config")
-        if name not in _CONFIGS:
-            raise CheckpointError(
-                "YOLACT's config is Python, which objdet does not run; config= takes the name of "
-                f"the one that yours is a copy of: {', '.join(_CONFIGS)}"
-            )
-        return name, f"{name}, named by config="
+def _base_config(
+    checkpoint: Checkpoint, hints: Hints, config: Section, per_cell: int
+) -> tuple[str, str]:
+    """The upstream config to start from, and what chose it."""
     name = re.sub(r"_\d+_\d+(_interrupt)?$", "", checkpoint.path.stem)
     if name in _CONFIGS:
-        return name, f"{name}, named by the file's name"
-    if hints.image_size is None:
+        return name, (
+            over_defaults(hints.config, name) if hints.config else f"{name}, in the file's name"
+        )
+    if hints.image_size is None and "max_size" not in config:
         raise CheckpointError(
             "a YOLACT file records neither its input size (max_size) nor its anchors, and its "
             "name is not that of a known config; pass image_size= (550 unless you changed it), or "
-            f"config= with the one that yours is a copy of ({', '.join(_CONFIGS)}), or load it "
-            'into a zoo model, as in objdet.load("yolact_resnet50", weights=...)'
+            f"as config= {_CONFIG_FORMS}; or load it into a zoo model, as in "
+            'objdet.load("yolact_resnet50", weights=...)'
         )
     name = "yolact_plus_base" if per_cell == 9 else "yolact_base"
-    return name, f"{name}'s defaults: the file does not say"
+    return name, over_defaults(hints.config, name)
+
+
+def _anchors(config: Section, stock: Anchors, per_cell: int) -> Anchors:
+    def ratios(value: Any) -> list[list[float]]:
+        """Upstream nests each level's list once more, and divides width by height."""
+        with suppress(TypeError, ValueError):
+            value = [row for (row,) in value if isinstance(row, list)] or value
+        return [[1 / ratio for ratio in row] for row in per_level(5)(value)]
+
+    anchors = stock.replace(
+        sizes=config.get("pred_scales", per_level(5), stock.sizes),
+        ratios=config.get("pred_aspect_ratios", ratios, stock.ratios),
+        height_is_width=config.get("use_square_anchors", flag, stock.height_is_width),
+    )
+    return checked_anchors(anchors, per_cell, "pred_scales and pred_aspect_ratios")
 
 
 def _stock(name: str) -> tuple[ModelSpec, Yolact]:
@@ -95,8 +136,6 @@ def _trunk(tensors: Mapping[str, Tensor]) -> ResNet | Darknet53:
     if "backbone._preconv.0.weight" in tensors:
         return Darknet53()
     trunk = resnet(tensors, "backbone.conv1", _STAGES)
-    if "backbone.bn1.running_var" not in tensors:
-        raise CheckpointError("its trunk has GroupNorm, which objdet does not run")
     deformable = [
         [
             block
