@@ -46,7 +46,7 @@ def draw_detections(picture: Image.Image, detections: Sequence["Detection"]) -> 
     for detection in reversed(detections):
         x1, y1, x2, y2 = map(round, detection.box)
         corners = (x1, y1, max(x1, x2 - 1), max(y1, y2 - 1))
-        pen.rectangle(corners, outline=class_colour(detection.class_id), width=round(size / 7))
+        pen.rectangle(corners, outline=class_colour(detection.class_id), width=round(size / 6))
 
     space = _LabelSpace(picture.size, cell=size // 4)
     labels = [_render_label(detection, size) for detection in detections]
@@ -57,7 +57,7 @@ def draw_detections(picture: Image.Image, detections: Sequence["Detection"]) -> 
 
 def _text_size(pixel_count: int, label_count: int) -> int:
     """Text grows with the picture, and shrinks where labels would cover a tenth of it."""
-    return max(_SMALLEST_TEXT, round(math.sqrt(pixel_count / max(1400, 100 * label_count))))
+    return max(_SMALLEST_TEXT, round(math.sqrt(pixel_count / max(1100, 100 * label_count))))
 
 
 def _draw_mask(picture: Image.Image, mask: Mask, colour: Colour, rim: int) -> None:

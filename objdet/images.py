@@ -52,6 +52,7 @@ _TO_UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_STRIP_PIXELS = 1 << 19
 _CHANNEL_COUNTS = (1, 3, 4)
 _FLOAT_SLACK = 1 / 512  # Rounding may leave a float just outside 0 to 1.
 
@@ -169,17 +170,28 @@ def _open_heif(file: IO[bytes]) -> Image.Image:
 
 
 def _from_pillow(image: Image.Image) -> Pixels:
+    if 0 in image.size:
+        raise ImageError("it has no pixels")
     image.load()  # Before the orientation is read: loading a TIFF applies and removes it.
     orientation = 1
     with suppress(SyntaxError, ValueError, struct.error):  # Viewers ignore broken EXIF too.
         orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
-    if orientation in _TO_UPRIGHT:
-        image = image.transpose(_TO_UPRIGHT[orientation])
     if image.mode.startswith(("I", "F")):
-        return _from_deep_grey(image)
-    if image.has_transparency_data:
-        image = _over_white(image.convert("LA") if image.mode == "La" else image)
-    return _from_array(np.asarray(image if image.mode == "RGB" else image.convert("RGB")))
+        image = Image.fromarray(_from_deep_grey(image))
+
+    # Strips stay in the processor's cache: several times faster, and no copy of the whole.
+    width, height = image.size
+    is_sideways, is_reversed = orientation in (5, 6, 7, 8), orientation in (3, 4, 6, 7)
+    pixels = np.empty((width, height, 3) if is_sideways else (height, width, 3), np.uint8)
+    step = max(1, _STRIP_PIXELS // width)
+    for top in range(0, height, step):
+        bottom = min(top + step, height)
+        strip = _to_rgb(image.crop((0, top, width, bottom)))
+        if orientation in _TO_UPRIGHT:
+            strip = strip.transpose(_TO_UPRIGHT[orientation])
+        place = slice(height - bottom, height - top) if is_reversed else slice(top, bottom)
+        pixels[np.s_[:, place] if is_sideways else place] = np.asarray(strip)
+    return pixels
 
 
 def _from_deep_grey(image: Image.Image) -> Pixels:
@@ -194,8 +206,11 @@ def _from_deep_grey(image: Image.Image) -> Pixels:
     return pixels
 
 
-def _over_white(image: Image.Image) -> Image.Image:
-    image = image if image.mode == "RGBA" else image.convert("RGBA")
+def _to_rgb(image: Image.Image) -> Image.Image:
+    """With any transparency laid over white."""
+    if not image.has_transparency_data:
+        return image if image.mode == "RGB" else image.convert("RGB")
+    image = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
     page = Image.new("RGB", image.size, "white")
     page.paste(image, mask=image)
     return page
@@ -221,7 +236,7 @@ def _from_array(array: NDArray[Any]) -> Pixels:
         raise ImageError(f"an array of shape {array.shape} is not an image: {_shape_hint(array)}")
     array = _to_uint8(np.asarray(array))
     if array.shape[2] == 4:
-        return np.asarray(_over_white(Image.fromarray(array)))
+        return _from_pillow(Image.fromarray(array))
     if array.shape[2] == 3 and array.strides[1:] == (3, 1):
         return np.ascontiguousarray(array)
     # Plane by plane is several times faster than a strided copy of three bytes at a time.

@@ -22,6 +22,7 @@ _SEAM_IOU = 0.25  # For two pieces that are both cut: a slanted object's boxes b
 _OVERVIEW_IOU = 0.2  # For a complete sighting and the whole view's, which is placed roughly.
 _CUT_MARGIN = 0.015  # A side this near a tile's edge, as a share of the tile, was cut by it.
 _FRAGMENT_COVER = 0.7
+_MISREAD_IOU = 0.7
 _OUTWARD = np.array([-1, -1, 1, 1], np.float32)
 
 
@@ -59,7 +60,8 @@ def merge_views(
     starts = np.flatnonzero(np.diff(groups[by_score], prepend=-1))
     leaders = by_score[starts]
     boxes, is_doubtful = _fuse_boxes(seen, groups, len(leaders))
-    kept = np.flatnonzero(~_is_fragment(boxes, seen.class_ids[leaders], is_doubtful))
+    is_explained = _is_covered(boxes, seen.class_ids[leaders]) | _is_misread(seen)[leaders]
+    kept = np.flatnonzero(~(is_doubtful & is_explained))
     kept = kept[np.argsort(-seen.scores[leaders[kept]], kind="stable")]
 
     masks = None
@@ -116,10 +118,7 @@ def _links(seen: _Sightings) -> Indices:
     """[2, n] pairs of sightings that may be one object, the likeliest first."""
     pairs = overlapping_pairs(seen.boxes, seen.class_ids)
     first, second = pairs = pairs[:, seen.view_ids[pairs[0]] != seen.view_ids[pairs[1]]]
-    shared = intersect(seen.frames[first], seen.frames[second])
-    one, other = intersect(seen.boxes[first], shared), intersect(seen.boxes[second], shared)
-    common = area(intersect(one, other))
-    agreement = common / np.maximum(area(one) + area(other) - common, 1e-9)
+    agreement = _box_iou(seen, first, second)
 
     # Each piece runs into the other's tile, as the halves of an object wider than the overlap do.
     ahead = (seen.frames[second] - seen.frames[first]) * _OUTWARD
@@ -127,7 +126,7 @@ def _links(seen: _Sightings) -> Indices:
     on_seam &= (seen.cut_sides[second] & (ahead < 0)).any(axis=1)
     if seen.masks:
         for pair in np.flatnonzero(on_seam):
-            agreement[pair] = _mask_iou(seen, pairs[:, pair], shared[pair])
+            agreement[pair] = _mask_iou(seen, pairs[:, pair])
     is_rough = (seen.view_ids[first] == 0) & seen.is_complete[second]
     needed = np.select([on_seam, is_rough], [_SEAM_IOU, _OVERVIEW_IOU], _SAME_OBJECT_IOU)
     (links,) = (agreement >= needed).nonzero()
@@ -135,7 +134,15 @@ def _links(seen: _Sightings) -> Indices:
     return pairs[:, links[np.argsort(-likelihood[links], kind="stable")]]
 
 
-def _mask_iou(seen: _Sightings, pair: Indices, region: Floats) -> float:
+def _box_iou(seen: _Sightings, first: Indices, second: Indices) -> Floats:
+    shared = intersect(seen.frames[first], seen.frames[second])
+    one, other = intersect(seen.boxes[first], shared), intersect(seen.boxes[second], shared)
+    common = area(intersect(one, other))
+    return common / (area(one) + area(other) - common).clip(min=1e-9)
+
+
+def _mask_iou(seen: _Sightings, pair: Indices) -> float:
+    (region,) = intersect(seen.frames[pair[:1]], seen.frames[pair[1:]])
     crops = []
     for sighting in pair:
         x1, y1, x2, y2 = (region - seen.frames[sighting, [0, 1, 0, 1]]).astype(int)
@@ -160,7 +167,7 @@ def _fuse_boxes(seen: _Sightings, groups: Indices, count: int) -> tuple[Floats, 
     spans = np.where(is_open, np.maximum(pieces, overview), pieces) * _OUTWARD
 
     has_complete = np.bincount(groups[seen.is_complete], minlength=count) > 0
-    weights = seen.is_complete * (seen.scores + 1e-6)
+    weights = seen.is_complete * (seen.scores.astype(np.float64) + 1e-6)
     sums = np.zeros((count, 4))
     np.add.at(sums, groups, weights[:, None] * seen.boxes)
     totals = np.bincount(groups, weights, minlength=count)[:, None]
@@ -171,17 +178,28 @@ def _fuse_boxes(seen: _Sightings, groups: Indices, count: int) -> tuple[Floats, 
     return boxes, is_doubtful & (seen.view_ids > 0).any()
 
 
-def _is_fragment(
-    boxes: Floats, class_ids: Indices, is_doubtful: NDArray[np.bool_]
-) -> NDArray[np.bool_]:
-    """Doubtful objects that lie inside a larger one of their class: an arm of a person, say."""
+def _is_covered(boxes: Floats, class_ids: Indices) -> NDArray[np.bool_]:
+    """Objects that lie inside a larger one of their class: an arm of a person, say."""
     pairs = overlapping_pairs(boxes, class_ids)
     part, host = np.hstack([pairs, pairs[::-1]])
-    areas = area(boxes)
-    is_covered = area(intersect(boxes[part], boxes[host])) >= _FRAGMENT_COVER * areas[part]
-    is_fragment = np.zeros(len(boxes), bool)
-    is_fragment[part[is_covered & is_doubtful[part] & (areas[host] > areas[part])]] = True
-    return is_fragment
+    is_inside = _lies_inside(boxes[part], boxes[host]) & (area(boxes[host]) > area(boxes[part]))
+    return np.bincount(part[is_inside], minlength=len(boxes)) > 0
+
+
+def _is_misread(seen: _Sightings) -> NDArray[np.bool_]:
+    """Pieces that another tile saw complete and named otherwise: half a cup looks like a bowl."""
+    pairs = overlapping_pairs(seen.boxes, np.zeros_like(seen.class_ids))
+    piece, rival = np.hstack([pairs, pairs[::-1]])
+    is_rival = seen.is_complete[rival] & (seen.class_ids[piece] != seen.class_ids[rival])
+    is_rival &= seen.cut_sides[piece].any(axis=1) & (seen.view_ids[piece] != seen.view_ids[rival])
+    piece, rival = piece[is_rival], rival[is_rival]
+    is_same = _box_iou(seen, piece, rival) >= _MISREAD_IOU
+    is_same &= _lies_inside(seen.boxes[piece], seen.boxes[rival])
+    return np.bincount(piece[is_same], minlength=len(seen.boxes)) > 0
+
+
+def _lies_inside(parts: Floats, hosts: Floats) -> NDArray[np.bool_]:
+    return area(intersect(parts, hosts)) >= _FRAGMENT_COVER * area(parts)
 
 
 def _fuse_mask(seen: _Sightings, members: Indices, whole: Result) -> Mask:

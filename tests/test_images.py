@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from PIL import ExifTags, Image, ImageFile
+from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from objdet import ImageError, read_image
 from objdet.images import list_images, source_path
@@ -55,6 +55,13 @@ def test_every_orientation_comes_out_upright(kind, tmp_path):
             with Image.open(path) as image:
                 assert_looks_like(read_image(image), UPRIGHT)
                 assert_looks_like(read_image(image), UPRIGHT)
+
+
+@pytest.mark.parametrize("orientation", STORED)
+def test_a_large_photo_is_turned_exactly_as_pillow_turns_it(orientation):
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (1201, 1000, 3), np.uint8))
+    image.getexif()[ExifTags.Base.Orientation] = orientation
+    assert np.array_equal(read_image(image), ImageOps.exif_transpose(image))
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])

@@ -95,6 +95,19 @@ def test_an_object_that_only_the_whole_view_finds_is_kept():
     assert predict_tiled(pixels, TILE, blind_tiles, source=None) == next(model([pixels]))
 
 
+def test_a_piece_taken_for_another_class_is_dropped():
+    pixels, model = scene([("ellipse", (60, 10, 95, 45))]), perfect_model(masks=False)
+
+    def misread_pieces(crops):
+        for found in model(crops):
+            is_piece = found.boxes[:, 0] == 0
+            size = {"width": found.width, "height": found.height}
+            yield Result(found.boxes, found.scores, is_piece, labels=["cup", "bowl"], **size)
+
+    (found,) = predict_tiled(pixels, TILE, misread_pieces, source=None)
+    assert (found.label, found.box) == ("cup", (60, 10, 96, 46))
+
+
 def test_an_empty_image_gives_an_empty_result():
     result = assert_found_exactly(scene([]))
     assert (result.boxes.shape, result.masks, result.draw().size) == ((0, 4), (), (340, 260))
