@@ -12,6 +12,7 @@ from objdet.checkpoints.formats import file_format
 from objdet.checkpoints.unpickling import StandIn, fields
 from objdet.errors import CheckpointError
 
+SAVED_KEY = "objdet"  # The metadata entry of a file that objdet saved.
 _WEIGHT_ENTRIES = ("state_dict", "model", "model_state_dict", "model_state")
 # Added by DistributedDataParallel, torch.compile and Lightning.
 _WRAPPER_PREFIXES = ("module.", "_orig_mod.", "model.")
@@ -53,7 +54,8 @@ def _read_safetensors(path: Path) -> Checkpoint:
     with safe_open(path, framework="pt") as file:
         # The library maps the file, which its owner may go on to overwrite.
         tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
-        return Checkpoint(path, _unwrapped(tensors), file.metadata() or {})
+        metadata = file.metadata() or {}
+    return Checkpoint(path, tensors if SAVED_KEY in metadata else _unwrapped(tensors), metadata)
 
 
 def _find_weights(content: Any) -> tuple[dict[str, StandIn], dict[Any, Any]]:

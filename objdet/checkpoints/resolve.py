@@ -19,10 +19,11 @@ from objdet.checkpoints.origins.recipe import Hints, Recipe, Sources, entry_spec
 from objdet.checkpoints.parts import ModelParts
 from objdet.checkpoints.reading import Checkpoint, read_checkpoint
 from objdet.checkpoints.recognition import ORIGIN_NAMES, recognise
-from objdet.checkpoints.resizing import input_side, with_image_size
+from objdet.checkpoints.resizing import check_image_size, with_image_size
 from objdet.checkpoints.saved import is_saved_model, read_saved_model
 from objdet.checkpoints.settings import first_problem
 from objdet.checkpoints.summary import summarise
+from objdet.checkpoints.transformers import is_transformers_model, resolve_transformers
 from objdet.errors import CheckpointError, ObjdetError
 from objdet.labels import LabelList, LabelSource, read_label_list
 from objdet.manifest import ModelEntry, find_model, list_models
@@ -60,7 +61,16 @@ def describe(
     image_size: int | None = None,
 ) -> list[tuple[str, str, str]]:
     """How `resolve` understands a model, as rows of what, its value and where that came from."""
-    found = _resolve(path, weights, config, labels, image_size)
+    if is_transformers_model(path):
+        parts = resolve_transformers(
+            path, weights=weights, config=config, labels=labels, image_size=image_size
+        )
+        source = "its transformers configs"
+        sources = Sources.all(source, size="image_size=" if image_size else source)
+        names_source = source if labels is None else "labels="
+        found = _Resolved(parts, ("transformers", "the model's name"), sources, names_source)
+    else:
+        found = _resolve(path, weights, config, labels, image_size)
     return [("origin", *found.origin), *summarise(found.parts, found.sources, found.names_source)]
 
 
@@ -71,10 +81,7 @@ def _resolve(
     labels: LabelSource | None,
     image_size: int | None,
 ) -> _Resolved:
-    try:
-        side = None if image_size is None else input_side(image_size)
-    except ValueError as error:
-        raise ObjdetError(f"image_size is {image_size!r}, but {error}") from error
+    side = check_image_size(image_size)
     hints = Hints(None if config is None else _path(config, "config"), side)
     names = None if labels is None else read_label_list(labels)
     entry = _zoo_entry(model)

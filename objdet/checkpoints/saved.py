@@ -13,13 +13,12 @@ from pydantic import ValidationError
 from objdet.checkpoints.atomic import replacing
 from objdet.checkpoints.convert import check_weights
 from objdet.checkpoints.parts import ModelParts
-from objdet.checkpoints.reading import Checkpoint
+from objdet.checkpoints.reading import SAVED_KEY, Checkpoint
 from objdet.checkpoints.settings import first_problem
 from objdet.errors import CheckpointError, ObjdetError
 from objdet.specs import ModelSpec, Spec
 
 FORMAT_VERSION = 1
-_METADATA_KEY = "objdet"
 
 
 class _Description(Spec):
@@ -46,7 +45,7 @@ def save_model(parts: ModelParts, path: str | PathLike[str]) -> None:
         for key, tensor in parts.weights.items()
     }
     # Defaults are written out too, so that a later change of default cannot alter this model.
-    data = save(tensors, {_METADATA_KEY: json.dumps(description.model_dump(mode="json"))})
+    data = save(tensors, {SAVED_KEY: json.dumps(description.model_dump(mode="json"))})
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as partial:
@@ -56,12 +55,12 @@ def save_model(parts: ModelParts, path: str | PathLike[str]) -> None:
 
 
 def is_saved_model(checkpoint: Checkpoint) -> bool:
-    return _METADATA_KEY in checkpoint.extras
+    return SAVED_KEY in checkpoint.extras
 
 
 def read_saved_model(checkpoint: Checkpoint) -> ModelParts:
     try:
-        content = json.loads(checkpoint.extras[_METADATA_KEY])
+        content = json.loads(checkpoint.extras[SAVED_KEY])
         version = content["format_version"]
         if version > FORMAT_VERSION:
             raise CheckpointError(

@@ -1,5 +1,6 @@
 """A model's spec in words, for `objdet inspect`."""
 
+import json
 from collections.abc import Iterable
 
 from objdet.checkpoints.origins.recipe import Sources
@@ -14,11 +15,14 @@ from objdet.specs import (
     Preprocess,
     ResNet,
     Stretch,
+    Transformers,
+    Within,
     Yolact,
     YoloV2,
 )
 
 _FILTERS = {
+    "bicubic": "bicubic",
     "float": "bilinear on floats",
     "opencv": "OpenCV's bilinear",
     "pillow": "Pillow's bilinear, antialiased",
@@ -43,7 +47,7 @@ def summarise(parts: ModelParts, sources: Sources, names_source: str) -> list[tu
         ),
     ]
     thresholds = f"min_score {limits.min_score:g} ({limits.floor:g} in evaluation); "
-    if not isinstance(network, Detr):
+    if not isinstance(network, Detr | Transformers):
         anchors = network.proposals.anchors if isinstance(network, RCNN) else network.anchors
         rows.append(("anchors", _anchors(anchors), sources.anchors))
         thresholds += f"iou_threshold {limits.iou_threshold:g}; "
@@ -58,6 +62,8 @@ def _labels(labels: tuple[str, ...]) -> str:
 
 def _architecture(spec: ModelSpec) -> str:
     network = spec.network
+    if isinstance(network, Transformers):
+        return f"{json.loads(network.config).get('model_type')}, built by transformers"
     if isinstance(network, SSD):
         return "SSD300 on VGG-16"
     if isinstance(network, YoloV2):
@@ -91,6 +97,8 @@ def _size(preprocess: Preprocess) -> str:
         words = "the image's own"
     elif isinstance(size, Stretch):
         words = f"stretched to {size.width} x {size.height}"
+    elif isinstance(size, Within):
+        words = f"fitted within {size.width} x {size.height}"
     else:
         words = f"shorter side {size.shorter}, longer at most {size.longer}"
     if preprocess.pad_to > 1:
