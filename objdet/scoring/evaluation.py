@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from pycocotools import mask as coco_mask  # type: ignore[import-untyped]
 
@@ -74,13 +74,8 @@ def evaluate(
     images: StrPath,
     annotations: StrPath,
     *,
-    batch_size: int | None = None,
-    min_score: float | None = None,
-    iou_threshold: float | None = None,
-    max_detections: int | None = None,
-    classes: Sequence[str | int] | None = None,
-    tile: int | None = None,
     progress: bool = True,
+    **options: Unpack[Options],
 ) -> Evaluation:
     """Measure `model` on the images of a COCO annotation file, which lie in the folder `images`.
 
@@ -89,14 +84,6 @@ def evaluate(
     evaluation settings. Categories are matched with classes by name. A missing or broken image
     raises, since an AP without it would be another number.
     """
-    options = Options(
-        batch_size=batch_size,
-        min_score=min_score,
-        iou_threshold=iou_threshold,
-        max_detections=max_detections,
-        classes=classes,
-        tile=tile,
-    )
     dataset = read_annotations(Path(annotations).expanduser())
     # Equal scores rank by image, and COCO's order of images is that of their ids.
     listed = sorted(
@@ -108,7 +95,7 @@ def evaluate(
 
     chosen = {
         number: detector.labels[number]
-        for number in chosen_classes(detector.labels, options["classes"])
+        for number in chosen_classes(detector.labels, options.get("classes"))
     }
     names, annotated = _by_category(dataset)
     matches = {
@@ -135,7 +122,7 @@ def evaluate(
             advance(1)
 
     positions = {image["id"]: position for position, image in enumerate(listed)}
-    cap = max(_COCO_CAP, max_detections or 0)
+    cap = max(_COCO_CAP, options.get("max_detections") or 0)
     box_curves, mask_curves = {}, {}
     for key, group in truths.items():
         records = [

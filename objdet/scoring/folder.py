@@ -2,12 +2,12 @@
 
 import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO, Unpack
 
 from objdet.errors import ObjdetError, import_extra
 from objdet.options import choose_thresholds, positive
@@ -34,17 +34,12 @@ def score_folder(
     draw: StrPath | None = None,
     yolo: StrPath | None = None,
     overwrite: bool = False,
-    batch_size: int | None = None,
-    min_score: float | None = None,
-    iou_threshold: float | None = None,
-    max_detections: int | None = None,
-    classes: Sequence[str | int] | None = None,
-    tile: int | None = None,
     stride: int = 1,
     ray: bool = False,
     ray_address: str | None = None,
     ray_workers: int | None = None,
     progress: bool = True,
+    **options: Unpack[Options],
 ) -> Summary:
     """Give every image of `source` one row in `output`, carrying on from any earlier run.
 
@@ -65,14 +60,6 @@ def score_folder(
     The other options are those of `Detector.predict_many`. A broken image gets an error row and is
     listed in the summary; it does not raise.
     """
-    options = Options(
-        batch_size=batch_size,
-        min_score=min_score,
-        iou_threshold=iou_threshold,
-        max_detections=max_detections,
-        classes=classes,
-        tile=tile,
-    )
     on_ray = ray or ray_address is not None
     stride = positive("stride", stride)
     ray_workers = None if ray_workers is None else positive("ray_workers", ray_workers)
@@ -136,9 +123,12 @@ def _path(name: StrPath) -> Path:
 def _settings(model: "Detector", options: Options, stride: int) -> dict[str, Any]:
     """Whatever changes a row, with defaults filled in, so that naming a default changes nothing."""
     limits = choose_thresholds(
-        model.thresholds, options["min_score"], options["iou_threshold"], options["max_detections"]
+        model.thresholds,
+        options.get("min_score"),
+        options.get("iou_threshold"),
+        options.get("max_detections"),
     )
-    classes, tile = options["classes"], options["tile"]
+    classes, tile = options.get("classes"), options.get("tile")
     return {
         "fingerprint": model.fingerprint,
         "precision": model.precision,

@@ -6,7 +6,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 from PIL import Image
@@ -39,12 +39,7 @@ class RayPredictor:
         model: Any,
         *,
         column: str = "path",
-        batch_size: int | None = None,
-        min_score: float | None = None,
-        iou_threshold: float | None = None,
-        max_detections: int | None = None,
-        classes: Sequence[str | int] | None = None,
-        tile: int | None = None,
+        **options: Unpack[Options],
     ) -> None:
         ray = import_ray()
         if isinstance(model, ray.ObjectRef):
@@ -52,14 +47,6 @@ class RayPredictor:
         if isinstance(model, str | os.PathLike):
             model = objdet.load(model)
         self._column = column
-        options = Options(
-            batch_size=batch_size,
-            min_score=min_score,
-            iou_threshold=iou_threshold,
-            max_detections=max_detections,
-            classes=classes,
-            tile=tile,
-        )
         self._model, self._options = ready_model(model, options)
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
@@ -138,7 +125,7 @@ def ray_rows(
     gpus = 0 if model._target.device == "cpu" else int(resources.get("GPU", 0))
     cores = int(resources.get("CPU", 0))
     workers = workers or gpus or max(1, cores // _CORES_PER_WORKER)
-    task_images = options["batch_size"] or _TASK_IMAGES["gpu" if gpus else "cpu"]
+    task_images = options.get("batch_size") or _TASK_IMAGES["gpu" if gpus else "cpu"]
     dataset_images = task_images * workers * _TASKS_PER_WORKER_AND_DATASET
     attempts = ray.remote(num_cpus=0)(_Attempts).remote()
     arguments = (ray.put(model), root, options, _pixel_limit(), attempts)

@@ -20,7 +20,7 @@ Scored: TypeAlias = tuple[Row, Stamp | None]
 ModelSource: TypeAlias = "Detector | Callable[[], Detector]"
 
 
-class Options(TypedDict):
+class Options(TypedDict, total=False):
     """The keyword arguments of `Detector.predict_many`."""
 
     batch_size: int | None
@@ -34,7 +34,7 @@ class Options(TypedDict):
 def ready_model(model: ModelSource, options: Options) -> tuple["Detector", Options]:
     """The model, loaded now if it was put off, and the options once it has accepted them."""
     detector = model() if callable(model) else model
-    if (classes := options["classes"]) is not None:
+    if (classes := options.get("classes")) is not None:
         given = (
             [classes] if isinstance(classes, str) or not isinstance(classes, Iterable) else classes
         )

@@ -121,7 +121,8 @@ def _list_entries(path: Path) -> Iterator[str]:
         if len(entry) > 1 and entry[0] == entry[-1] == '"':
             entry = entry[1:-1]
         if entry:
-            yield os.path.expanduser(entry)  # noqa: PTH111
+            # Through bytes, so that accents survive where the locale is plain ASCII.
+            yield os.path.expanduser(os.fsdecode(entry.encode()))  # noqa: PTH111
 
 
 def _list_base(path: Path, entries: list[str]) -> Path:
