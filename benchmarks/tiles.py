@@ -150,10 +150,8 @@ def predict_huge(folder, case, weights):
 
 
 def memory():
-    print("A 100-megapixel JPEG, seeded weights, each model in a process of its own\n")
-    print(
-        "| Model | Masks | Mean area, MP | First predict, s | RLE and JSON, s | Row, MB | Peak, GB |"
-    )
+    print("A 100-megapixel JPEG, seeded weights, each model in a fresh process; written as RLE\n")
+    print("| Model | Masks | Mean area, MP | Predict, s | Write, s | Row, MB | Peak, GB |")
     print("|---|---|---|---|---|---|---|")
     # The server is started before this process grows: a child inherits its parent's peak.
     with ProcessPoolExecutor(1, get_context("forkserver"), max_tasks_per_child=1) as pool:

@@ -12,12 +12,12 @@ import objdet
 
 
 def contact_sheet() -> Image.Image:
-    """Sixty small copies of the example photo, standing in for an aerial or shelf photo."""
-    photo = Image.open(Path(__file__).with_name("coffee.jpg")).resize((180, 120))
-    sheet = Image.new("RGB", (1910, 790), "white")
-    for row in range(6):
-        for column in range(10):
-            sheet.paste(photo, (10 + 190 * column, 10 + 130 * row))
+    """Thirty-two small copies of the example photo, standing in for an aerial or shelf photo."""
+    photo = Image.open(Path(__file__).with_name("coffee.jpg")).resize((240, 160))
+    sheet = Image.new("RGB", (2100, 740), "white")
+    for row in range(4):
+        for column in range(8):
+            sheet.paste(photo, (20 + 260 * column, 20 + 180 * row))
     return sheet
 
 

@@ -20,7 +20,9 @@ Colour: TypeAlias = tuple[int, int, int]
 
 _MASK_OPACITY = 105
 _SMALLEST_TEXT = 11
-_GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
+_HUE_STEP = math.sqrt(2) - 1  # Irrational, so no two classes share a hue.
+# Saturation and brightness, which set apart the classes whose hues are close.
+_TONES = ((0.85, 1.0), (0.65, 1.0), (0.95, 0.8), (1.0, 0.95), (0.5, 1.0))
 # Pillow's own font has little beyond ASCII. These ship with Linux, macOS or Windows.
 _ALPHABET_FONTS = ("DejaVuSans.ttf", "Arial Unicode.ttf", "arial.ttf", "NotoSans-Regular.ttf")
 _CJK_FONTS = ("NotoSansCJK-Regular.ttc", "Arial Unicode.ttf", "msyh.ttc")
@@ -29,18 +31,18 @@ _FIRST_CJK_CHARACTER = "\u2e80"
 
 def class_colour(class_id: int) -> Colour:
     """A class's colour, the same in every picture; neighbouring ids get distant hues."""
-    hue = (0.58 + class_id * _GOLDEN_RATIO) % 1
-    red, green, blue = colorsys.hsv_to_rgb(hue, (0.85, 0.65, 0.95)[class_id % 3], 0.98)
+    hue = (0.58 + class_id * _HUE_STEP) % 1
+    red, green, blue = colorsys.hsv_to_rgb(hue, *_TONES[class_id % len(_TONES)])
     return round(red * 255), round(green * 255), round(blue * 255)
 
 
 def draw_detections(picture: Image.Image, detections: Sequence["Detection"]) -> None:
-    """Draw on an RGB `picture` in place. The first detections end up on top."""
+    """Draw on an RGB `picture` in place. The first detections' labels end up on top."""
     size = _text_size(picture.width * picture.height, len(detections))
-    for detection in reversed(detections):
-        if detection.mask is not None:
-            colour = class_colour(detection.class_id)
-            _draw_mask(picture, detection.mask, colour, rim=round(size / 12))
+    masks = [(d.mask, class_colour(d.class_id)) for d in detections if d.mask is not None]
+    # The largest first, so that a table does not tint what stands on it.
+    for mask, colour in sorted(masks, key=lambda pair: -pair[0].area):
+        _draw_mask(picture, mask, colour, rim=round(size / 10))
 
     pen = ImageDraw.Draw(picture)
     for detection in reversed(detections):

@@ -7,7 +7,7 @@ and an object takes at most one detection from each view, so a crowd cannot chai
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,12 +17,14 @@ from objdet.masks import Mask
 from objdet.overlaps import Floats, Indices, area, intersect, overlapping_pairs
 from objdet.results import Result
 
-_SAME_OBJECT_IOU = 0.5
-_SEAM_IOU = 0.25  # For two pieces that are both cut: a slanted object's boxes barely overlap.
-_OVERVIEW_IOU = 0.2  # For a complete sighting and the whole view's, which is placed roughly.
+Flags: TypeAlias = NDArray[np.bool_]
+
+# Low, since better agreements are joined first: this only admits what would be left as a double.
+_SAME_OBJECT_IOU = 0.25
 _CUT_MARGIN = 0.015  # A side this near a tile's edge, as a share of the tile, was cut by it.
-_FRAGMENT_COVER = 0.7
+_FRAGMENT_COVER = 0.7  # The share of a piece that must lie in another box to be part of it.
 _MISREAD_IOU = 0.7
+_ECHO_AREA = 0.25  # A tile's object smaller than this share of the whole view's is another one.
 _OUTWARD = np.array([-1, -1, 1, 1], np.float32)
 
 
@@ -45,8 +47,8 @@ class _Sightings:
     masks: list[Mask]
     view_ids: Indices  # 0 is the whole image.
     frames: Floats  # The view's own corners.
-    cut_sides: NDArray[np.bool_]  # Where the object may go on beyond the view.
-    is_complete: NDArray[np.bool_]  # Seen in a tile, and cut nowhere.
+    cut_sides: Flags  # Where the object may go on beyond the view.
+    is_complete: Flags  # Seen in a tile, and cut nowhere.
 
 
 def merge_views(
@@ -60,7 +62,9 @@ def merge_views(
     starts = np.flatnonzero(np.diff(groups[by_score], prepend=-1))
     leaders = by_score[starts]
     boxes, is_doubtful = _fuse_boxes(seen, groups, len(leaders))
-    is_explained = _is_covered(boxes, seen.class_ids[leaders]) | _is_misread(seen)[leaders]
+    is_tiled = np.bincount(groups[seen.view_ids > 0], minlength=len(leaders)) > 0
+    is_covered = _is_covered(boxes, seen.class_ids[leaders], is_tiled, is_doubtful)
+    is_explained = is_covered | _is_misread(seen)[leaders]
     kept = np.flatnonzero(~(is_doubtful & is_explained))
     kept = kept[np.argsort(-seen.scores[leaders[kept]], kind="stable")]
 
@@ -119,17 +123,14 @@ def _links(seen: _Sightings) -> Indices:
     pairs = overlapping_pairs(seen.boxes, seen.class_ids)
     first, second = pairs = pairs[:, seen.view_ids[pairs[0]] != seen.view_ids[pairs[1]]]
     agreement = _box_iou(seen, first, second)
-
-    # Each piece runs into the other's tile, as the halves of an object wider than the overlap do.
-    ahead = (seen.frames[second] - seen.frames[first]) * _OUTWARD
-    on_seam = (seen.cut_sides[first] & (ahead > 0)).any(axis=1)
-    on_seam &= (seen.cut_sides[second] & (ahead < 0)).any(axis=1)
     if seen.masks:
+        # The boxes of a slanted object's two halves say little, so their masks decide.
+        ahead = (seen.frames[second] - seen.frames[first]) * _OUTWARD
+        on_seam = (seen.cut_sides[first] & (ahead > 0)).any(axis=1)
+        on_seam &= (seen.cut_sides[second] & (ahead < 0)).any(axis=1)
         for pair in np.flatnonzero(on_seam):
             agreement[pair] = _mask_iou(seen, pairs[:, pair])
-    is_rough = (seen.view_ids[first] == 0) & seen.is_complete[second]
-    needed = np.select([on_seam, is_rough], [_SEAM_IOU, _OVERVIEW_IOU], _SAME_OBJECT_IOU)
-    (links,) = (agreement >= needed).nonzero()
+    (links,) = (agreement >= _SAME_OBJECT_IOU).nonzero()
     likelihood = agreement * seen.scores[first] * seen.scores[second]
     return pairs[:, links[np.argsort(-likelihood[links], kind="stable")]]
 
@@ -138,7 +139,8 @@ def _box_iou(seen: _Sightings, first: Indices, second: Indices) -> Floats:
     shared = intersect(seen.frames[first], seen.frames[second])
     one, other = intersect(seen.boxes[first], shared), intersect(seen.boxes[second], shared)
     common = area(intersect(one, other))
-    return common / (area(one) + area(other) - common).clip(min=1e-9)
+    iou: Floats = common / (area(one) + area(other) - common).clip(min=1e-9)
+    return iou
 
 
 def _mask_iou(seen: _Sightings, pair: Indices) -> float:
@@ -151,7 +153,7 @@ def _mask_iou(seen: _Sightings, pair: Indices) -> float:
     return np.count_nonzero(crops[0] & crops[1]) / max(int(either), 1)
 
 
-def _fuse_boxes(seen: _Sightings, groups: Indices, count: int) -> tuple[Floats, NDArray[np.bool_]]:
+def _fuse_boxes(seen: _Sightings, groups: Indices, count: int) -> tuple[Floats, Flags]:
     """Each object's box, and whether the tiles failed to show where it ends.
 
     The box is the mean of the complete sightings, or without any, the span of the pieces. The
@@ -178,15 +180,20 @@ def _fuse_boxes(seen: _Sightings, groups: Indices, count: int) -> tuple[Floats, 
     return boxes, is_doubtful & (seen.view_ids > 0).any()
 
 
-def _is_covered(boxes: Floats, class_ids: Indices) -> NDArray[np.bool_]:
-    """Objects that lie inside a larger one of their class: an arm of a person, say."""
+def _is_covered(boxes: Floats, class_ids: Indices, is_tiled: Flags, is_doubtful: Flags) -> Flags:
+    """Objects that lie inside a larger one of their class: an arm of a person, say.
+
+    The whole view misplaces small objects, so for what only it saw, touching a like one is enough.
+    """
     pairs = overlapping_pairs(boxes, class_ids)
     part, host = np.hstack([pairs, pairs[::-1]])
-    is_inside = _lies_inside(boxes[part], boxes[host]) & (area(boxes[host]) > area(boxes[part]))
-    return np.bincount(part[is_inside], minlength=len(boxes)) > 0
+    part_area, host_area = area(boxes[part]), area(boxes[host])
+    is_inside = _lies_inside(boxes[part], boxes[host]) & (host_area > part_area)
+    is_echo = ~is_tiled[part] & ~is_doubtful[host] & (host_area > _ECHO_AREA * part_area)
+    return np.bincount(part[is_inside | is_echo], minlength=len(boxes)) > 0
 
 
-def _is_misread(seen: _Sightings) -> NDArray[np.bool_]:
+def _is_misread(seen: _Sightings) -> Flags:
     """Pieces that another tile saw complete and named otherwise: half a cup looks like a bowl."""
     pairs = overlapping_pairs(seen.boxes, np.zeros_like(seen.class_ids))
     piece, rival = np.hstack([pairs, pairs[::-1]])
@@ -198,7 +205,7 @@ def _is_misread(seen: _Sightings) -> NDArray[np.bool_]:
     return np.bincount(piece[is_same], minlength=len(seen.boxes)) > 0
 
 
-def _lies_inside(parts: Floats, hosts: Floats) -> NDArray[np.bool_]:
+def _lies_inside(parts: Floats, hosts: Floats) -> Flags:
     return area(intersect(parts, hosts)) >= _FRAGMENT_COVER * area(parts)
 
 

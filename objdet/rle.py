@@ -156,4 +156,4 @@ def _tidy(edges: Edges) -> Edges:
     (last,) = np.append(edges[1:] != edges[:-1], True).nonzero()
     repeats = last + 1
     repeats[1:] -= last[:-1] + 1
-    return edges.take(last[repeats & 1 == 1])
+    return np.asarray(edges[last[repeats & 1 == 1]], np.int64)

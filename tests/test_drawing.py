@@ -48,7 +48,8 @@ def test_labels_grow_with_the_picture():
 
 def test_a_label_stays_inside_the_picture():
     def ink(box):
-        return np.count_nonzero((drawn([box], [3], masks=False) == 0).all(axis=2))
+        pixels = drawn([box], masks=False)
+        return np.count_nonzero((pixels == 0).all(axis=2) | (pixels == 255).all(axis=2))
 
     assert ink((395, 0, 400, 5)) == ink((100, 100, 105, 105)) > 0
 

@@ -108,6 +108,15 @@ def test_a_piece_taken_for_another_class_is_dropped():
     assert (found.label, found.box) == ("cup", (60, 10, 96, 46))
 
 
+def test_the_whole_views_misplaced_double_is_dropped():
+    pixels, model = scene([("rectangle", (10, 10, 39, 39))]), perfect_model()
+
+    def misplace(crops):
+        return model(np.roll(crop, 25, axis=1) if len(crop) > TILE else crop for crop in crops)
+
+    assert predict_tiled(pixels, TILE, misplace, source=None) == next(model([pixels]))
+
+
 def test_an_empty_image_gives_an_empty_result():
     result = assert_found_exactly(scene([]))
     assert (result.boxes.shape, result.masks, result.draw().size) == ((0, 4), (), (340, 260))
