@@ -48,7 +48,7 @@ class Detector:
         self, parts: ModelParts, target: Target, thresholds: Thresholds | None = None
     ) -> None:
         chosen = target.settle()
-        self._parts, self._target = parts, target
+        self.parts, self._target = parts, target
         self._pipeline = Pipeline(parts, chosen)
         self.name, self.labels = parts.name, parts.labels
         self.device, self.precision, self.backend = chosen.device, chosen.precision, chosen.backend
@@ -128,7 +128,7 @@ class Detector:
 
     def for_evaluation(self) -> "Detector":
         """The same model, with the settings behind its published AP as its defaults."""
-        spec, twin = self._parts.spec, copy.copy(self)
+        spec, twin = self.parts.spec, copy.copy(self)
         twin.thresholds = spec.evaluation or spec.thresholds.replace(
             min_score=spec.thresholds.floor
         )
@@ -136,12 +136,12 @@ class Detector:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one `.safetensors` file, in full precision, that `objdet.load` opens."""
-        save_model(self._parts, path)
+        save_model(self.parts, path)
 
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the weights, the architecture and the labels."""
-        return fingerprint(self._parts)
+        return fingerprint(self.parts)
 
     def __repr__(self) -> str:
         return (
@@ -156,7 +156,7 @@ class Detector:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Each "auto" is settled anew, since the other end may have other hardware.
-        return Detector, (self._parts, self._target, self.thresholds)
+        return Detector, (self.parts, self._target, self.thresholds)
 
     def _settings(
         self,

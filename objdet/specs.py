@@ -34,29 +34,41 @@ class Fit(Spec):
 
     `rounding` is the arithmetic, which decides the last pixel: one factor, rounded to `nearest`
     (MMDetection) or by `floor` (torchvision); `two_step`, a second factor for the cap
-    (Detectron2); `shorter_first`, rounding that side and flooring the other (transformers).
+    (Detectron2); `shorter_first`, rounding that side and flooring the other (transformers). Each
+    side is then cut down to a `multiple`.
     """
 
     kind: Literal["fit"] = "fit"
     shorter: PositiveInt = 800
     longer: PositiveInt = 1333
     rounding: Literal["nearest", "floor", "two_step", "shorter_first"]
+    multiple: PositiveInt = 1
+
+
+class Within(Spec):
+    """Scale to fit a box, keeping the aspect ratio and rounding down."""
+
+    kind: Literal["within"] = "within"
+    height: PositiveInt
+    width: PositiveInt
 
 
 class Preprocess(Spec):
     """From an RGB image to the network's input. A `size` of None keeps the image's own.
 
-    Every filter is bilinear: `float` and `opencv` (its integer arithmetic) do not antialias,
-    `pillow` and `torch` (on bytes) do. `mean` and `std` are on the 0-255 scale, in the order of
-    `channels`. Zeros are added right and below, after normalising, to a multiple of `pad_to`.
+    Of the bilinear filters, `float` and `opencv` (its integer arithmetic) do not antialias, and
+    `pillow` and `torch` (on bytes) do; `bicubic` (on bytes) does not. `mean` and `std` are on the
+    0-255 scale, in the order of `channels`. Zeros are added right and below, after normalising, to
+    a multiple of `pad_to` and at least to the height and width of `canvas`.
     """
 
-    size: Annotated[Stretch | Fit, Field(discriminator="kind")] | None
-    filter: Literal["float", "opencv", "pillow", "torch"]
+    size: Annotated[Stretch | Fit | Within, Field(discriminator="kind")] | None
+    filter: Literal["float", "opencv", "pillow", "torch", "bicubic"]
     channels: Literal["rgb", "bgr"] = "rgb"
     mean: tuple[float, float, float] = (123.675, 116.28, 103.53)
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (58.395, 57.12, 57.375)
     pad_to: PositiveInt = 1
+    canvas: tuple[PositiveInt, PositiveInt] = (1, 1)
 
 
 class ResNet(Spec):
@@ -255,6 +267,20 @@ class Detr(Spec):
     queries: PositiveInt = 100
 
 
+class Transformers(Spec):
+    """A query-based detector that transformers builds from `config`, the JSON of its settings.
+
+    `outputs` are the logits to report, in the order of the labels. Under a `softmax` a query gives
+    one detection, and under a `sigmoid` one for each class.
+    """
+
+    family: Literal["transformers"] = "transformers"
+    config: str
+    outputs: tuple[NonNegativeInt, ...]
+    activation: Literal["softmax", "sigmoid"]
+    masks: bool = False
+
+
 class Thresholds(Spec):
     """What a prediction keeps. Scores must exceed `min_score`.
 
@@ -277,7 +303,8 @@ class ModelSpec(Spec):
     """
 
     network: Annotated[
-        RCNN | RetinaNet | SSD | Yolact | YoloV2 | Detr, Field(discriminator="family")
+        RCNN | RetinaNet | SSD | Yolact | YoloV2 | Detr | Transformers,
+        Field(discriminator="family"),
     ]
     preprocess: Preprocess
     classes: PositiveInt = 80

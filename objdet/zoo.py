@@ -3,6 +3,7 @@
 from os import PathLike
 
 from objdet.checkpoints.resolve import resolve
+from objdet.checkpoints.transformers import is_transformers_model, resolve_transformers
 from objdet.detector import Detector
 from objdet.labels import LabelSource
 from objdet.runtime.target import Backend, Precision, Target
@@ -29,5 +30,6 @@ def load(
     """
     target = Target(str(device), precision, backend, calibration)
     target.settle()  # A missing device is reported before any download.
-    parts = resolve(model, weights=weights, config=config, labels=labels, image_size=image_size)
+    find = resolve_transformers if is_transformers_model(model) else resolve
+    parts = find(model, weights=weights, config=config, labels=labels, image_size=image_size)
     return Detector(parts, target)

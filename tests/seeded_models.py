@@ -21,6 +21,17 @@ from tests.reference.seeded import seeded_state_dict
 REFERENCE = Path(__file__).parent / "reference"
 PHOTOS = {path.name: path for path in sorted((REFERENCE / "photos").iterdir())}
 LABELS = ("bolt", "nut", "washer")
+# One of each forward, between them with every convention that a spec can hold.
+FAMILIES = [
+    "detr_resnet50",
+    "mask_rcnn_resnet50_detectron2",
+    "mask_rcnn_resnet50_v2_torchvision",
+    "retinanet_resnet50_mmdet",
+    "ssd300_vgg16_mmdet",
+    "yolact_plus_resnet50",
+    "yolact_resnet50",
+    "yolov2_darknet19",
+]
 
 
 def recording(case):
@@ -40,6 +51,12 @@ def seeded_checkpoint(case, folder):
     else:
         torch.save({container: tensors} | ({"meta": {}} if container != "model" else {}), path)
     return path
+
+
+def hollow_state_dict(case):
+    """A reference case's keys and shapes, filled with ones."""
+    layout = json.loads((REFERENCE / "cases" / case / "layout.json").read_text(encoding="utf-8"))
+    return {key: torch.ones(()).expand(entry["shape"]) for key, entry in layout.items()}
 
 
 def seeded_parts(name, spec, labels=LABELS):

@@ -5,6 +5,7 @@ from objdet.models.detr import Detr
 from objdet.models.rcnn import RCNN
 from objdet.models.retinanet import RetinaNet
 from objdet.models.ssd import SSD
+from objdet.models.transformers import Transformers
 from objdet.models.yolact import Yolact
 from objdet.models.yolov2 import YoloV2
 from objdet.specs import ModelSpec
@@ -14,6 +15,7 @@ _FAMILIES: dict[str, type[Network]] = {
     "rcnn": RCNN,
     "retinanet": RetinaNet,
     "ssd": SSD,
+    "transformers": Transformers,
     "yolact": Yolact,
     "yolov2": YoloV2,
 }

@@ -46,7 +46,10 @@ class Output(NamedTuple):
 
 
 class Network(nn.Module):
+    """A `replayable` network's forward never waits for the host when its operations are static."""
+
     has_masks = False
+    replayable = True
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
@@ -68,7 +71,7 @@ class Network(nn.Module):
 
 def peak_of(*activations: Tensor) -> Tensor:
     """The greatest value, to which NaN and overflow both propagate."""
-    return torch.stack([values.amax().float() for values in activations]).amax()
+    return torch.stack([values.max().float() for values in activations]).max()
 
 
 def select_per_level(

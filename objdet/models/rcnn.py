@@ -90,6 +90,7 @@ class RCNN(Network):
             self.mask_logits = Conv(
                 head.upsample_channels, 1 if head.class_agnostic else self.classes, 1
             )
+            self.mask_logits.exposed = True
             if not head.class_agnostic:
                 self.mask_logits.per_class()
 

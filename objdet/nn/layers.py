@@ -50,7 +50,12 @@ class Layer(nn.Module):
 
 
 class Affine(Layer):
-    """A convolution or a linear map, with what follows it. A runtime may set `fused` to do both."""
+    """A convolution or a linear map, with what follows it. A runtime may set `fused` to do both.
+
+    The weight of an `exposed` layer is also read by others, so it must stay as it is.
+    """
+
+    exposed = False
 
     def __init__(self, *shape: int, activation: Activation, precise: bool = False) -> None:
         super().__init__(*shape, precise=precise)
@@ -155,11 +160,22 @@ class Stage(nn.Module):
     """A dense part of a network, which a backend may compile and replace as a whole.
 
     It maps tensors to a tuple of tensors. `input_shapes` has -1 for each size that varies. Only a
-    `quantisable` stage may run in int8.
+    `quantisable` stage may run in int8, and only a `replayable` one as a CUDA graph.
     """
 
     input_shapes: Sequence[Sequence[int]] = [(-1, 3, -1, -1)]
     quantisable = True
+    replayable = True
+
+    def example_shapes(self) -> list[list[int]]:
+        """Sizes that it can be traced with."""
+        return [
+            [1, *(64 if side < 0 else side for side in shape[1:])] for shape in self.input_shapes
+        ]
+
+
+def stages_of(network: nn.Module) -> dict[str, Stage]:
+    return {name: stage for name, stage in network.named_modules() if isinstance(stage, Stage)}
 
 
 def conv_stack(inputs: int, widths: Sequence[int]) -> nn.Sequential:

@@ -20,6 +20,9 @@ class Tower(nn.Module):
         self.convs = nn.Sequential(*convs)
         self.output = output
         self.fields = fields
+        self.chain = cast(list[Conv], [*convs, output])
+        for conv in self.chain:
+            conv.exposed = True
 
     def forward(
         self, maps: Sequence[Tensor], grid: Grid, picks: Picks | Candidates, dense: bool
@@ -31,7 +34,7 @@ class Tower(nn.Module):
 
         values = picks.scores.new_zeros(*picks.rows.shape, self.fields)
         for features, level in zip(maps, grid.levels, strict=True):
-            cells = features.shape[1] * features.shape[2]
+            cells = level.rows * level.columns
             local = picks.rows - level.first_anchor
             here = (local >= 0) & (local < cells * level.per_cell) & (picks.scores > EMPTY)
             image, slot = here.nonzero(as_tuple=True)
@@ -44,11 +47,10 @@ class Tower(nn.Module):
 
     def _at(self, features: Tensor, cells: Tensor) -> Tensor:
         """The chain's output at flat `cells`, computing only what lies in their receptive field."""
-        convs = cast(list[Conv], [*self.convs, self.output])
         _, height, width, channels = features.shape
         step = torch.arange(-1, 2, device=cells.device)
         plan = []
-        for _ in convs:
+        for _ in self.chain:
             rows = (cells // width % height)[:, None, None] + step[:, None]
             columns = (cells % width)[:, None, None] + step
             inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
@@ -58,7 +60,7 @@ class Tower(nn.Module):
             plan.append(torch.full_like(neighbours, len(cells)).masked_scatter_(inside, place))
 
         x = features.reshape(-1, channels).index_select(0, cells)
-        for conv, taps in zip(convs, reversed(plan), strict=True):
+        for conv, taps in zip(self.chain, reversed(plan), strict=True):
             x = F.pad(x.to(conv.weight.dtype), (0, 0, 0, 1))
             patches = x.index_select(0, taps.flatten()).view(len(taps), -1)
             x = F.linear(patches, nhwc(conv.weight).flatten(1), conv.bias)

@@ -13,6 +13,7 @@ class Level(NamedTuple):
     first_anchor: int
     first_shape: int
     per_cell: int
+    rows: int
     columns: int
     stride_x: float
     stride_y: float
@@ -53,7 +54,7 @@ class AnchorGrid(nn.Module):
                 strides = width / columns, height / rows
             elif self.spec.spacing == "floor":
                 strides = width // columns, height // rows
-            levels.append(Level(first_anchor, first_shape, per_cell, columns, *strides))
+            levels.append(Level(first_anchor, first_shape, per_cell, rows, columns, *strides))
             first_anchor = first_anchor + rows * columns * per_cell
             first_shape += per_cell
         return Grid(tuple(levels), self.shapes, self.spec.offset)
@@ -65,10 +66,11 @@ def anchors_at(grid: Grid, numbers: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     for level in grid.levels:
         local = numbers - level.first_anchor
         cell = local // level.per_cell
+        row = cell // level.columns
         own = torch.stack(
             [
-                (cell % level.columns).float(),
-                (cell // level.columns).float(),
+                (cell - row * level.columns).float(),
+                row.float(),
                 torch.full_like(cell, level.stride_x, dtype=torch.float32),
                 torch.full_like(cell, level.stride_y, dtype=torch.float32),
                 (local % level.per_cell + level.first_shape).float(),

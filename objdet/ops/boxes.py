@@ -49,9 +49,9 @@ def corners_around(centre: Tensor, size: Tensor) -> Tensor:
 
 
 def pairwise_iou(first: Tensor, second: Tensor) -> Tensor:
-    """[n, m] from [n, 4] and [m, 4]. Two boxes without area give NaN, which exceeds nothing."""
-    ax1, ay1, ax2, ay2 = first.T.contiguous()[..., None]
-    bx1, by1, bx2, by2 = second.T.contiguous()
+    """[..., n, m] from [..., n, 4] and [..., m, 4]. Without area it is NaN, which exceeds nothing."""
+    ax1, ay1, ax2, ay2 = first.movedim(-1, 0).contiguous()[..., None].unbind()
+    bx1, by1, bx2, by2 = second.movedim(-1, 0).contiguous()[..., None, :].unbind()
     width = torch.minimum(ax2, bx2).sub_(torch.maximum(ax1, bx1)).clamp_(min=0)
     height = torch.minimum(ay2, by2).sub_(torch.maximum(ay1, by1)).clamp_(min=0)
     shared = width.mul_(height)

@@ -8,7 +8,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
-from objdet.specs import Fit, Preprocess, Stretch
+from objdet.specs import Fit, Preprocess, Stretch, Within
 
 Size = tuple[int, int]
 
@@ -19,7 +19,11 @@ def resized_size(spec: Preprocess, height: int, width: int) -> Size:
         return height, width
     if isinstance(spec.size, Stretch):
         return spec.size.height, spec.size.width
-    short, long = (max(1, side) for side in _fit(spec.size, *sorted((height, width))))
+    if isinstance(spec.size, Within):
+        scale = min(spec.size.height / height, spec.size.width / width)
+        return max(1, int(height * scale)), max(1, int(width * scale))
+    step, sides = spec.size.multiple, _fit(spec.size, *sorted((height, width)))
+    short, long = (max(step, side - side % step) for side in sides)
     return (short, long) if height < width else (long, short)
 
 
@@ -39,7 +43,7 @@ def _fit(fit: Fit, short: int, long: int) -> Size:
 
 
 def padded_size(spec: Preprocess, size: Size) -> Size:
-    height, width = size
+    height, width = map(max, size, spec.canvas)
     return height + -height % spec.pad_to, width + -width % spec.pad_to
 
 
@@ -50,12 +54,14 @@ def resize(image: Tensor, size: Size, spec: Preprocess) -> Tensor:
     if spec.filter in ("float", "opencv"):
         return _two_taps(image, size, integers=spec.filter == "opencv")
     if image.is_cuda:
+        assert spec.filter != "bicubic"
         return antialias_in_floats(image, size)
     if spec.filter == "pillow":
         resized = Image.fromarray(image.numpy()).resize(size[::-1], Image.Resampling.BILINEAR)
         return torch.from_numpy(np.array(resized))
-    planes = F.interpolate(image[None].permute(0, 3, 1, 2), size, mode="bilinear", antialias=True)
-    return planes[0].permute(1, 2, 0)
+    mode = "bicubic" if spec.filter == "bicubic" else "bilinear"
+    planes = image[None].permute(0, 3, 1, 2)
+    return F.interpolate(planes, size, mode=mode, antialias=mode == "bilinear")[0].permute(1, 2, 0)
 
 
 def antialias_in_floats(image: Tensor, size: Size) -> Tensor:

@@ -1,5 +1,7 @@
 """Bilinear sampling of channels-last maps, as weighted sums of their pixels."""
 
+from functools import reduce
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -8,9 +10,12 @@ from torch.nn import functional as F
 def blend_rows(table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
     """For [n, taps] `rows` of a [pixels, channels] `table`, the n weighted sums."""
     weights = weights.to(table.dtype)
-    if torch.compiler.is_exporting():
-        # ONNX spells an embedding bag as a loop over its bags.
-        return (weights[:, None] @ table[rows])[:, 0]
+    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+        # ONNX spells an embedding bag as a loop, and OpenVINO needs its table's size fixed.
+        taps = zip(rows.unbind(1), weights.unbind(1), strict=True)
+        return reduce(
+            torch.add, (table.index_select(0, row) * share[:, None] for row, share in taps)
+        )
     return F.embedding_bag(rows, table, per_sample_weights=weights, mode="sum")
 
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from objdet.checkpoints.parts import ModelParts
 from objdet.models import build_network
-from objdet.nn.layers import Affine, Layer, Stage
+from objdet.nn.layers import Affine, Layer
 from objdet.runtime import onednn
 from objdet.runtime.engine import Engine
 from objdet.runtime.target import DTYPES, Target, native_precision
@@ -33,18 +33,12 @@ def build_engine(parts: ModelParts, target: Target) -> Engine:
         # Its outputs are views of buffers that the next run overwrites.
         engine.lock = threading.Lock()
 
-    staged = {
-        layer
-        for stage in network.modules()
-        if isinstance(stage, Stage)
-        for layer in stage.modules()
-    }
     for layer in network.modules():
         if not isinstance(layer, Layer):
             continue
         _narrow(layer, torch.float32 if layer.precise else dtype)
-        fusable = device.type == "cpu" and layer in staged and onednn.supports(layer.weight.dtype)
-        if fusable and isinstance(layer, Affine):
+        fusable = device.type == "cpu" and onednn.supports(layer.weight.dtype)
+        if fusable and isinstance(layer, Affine) and not layer.exposed:
             layer.fused = onednn.fuse(layer)
             layer.weight = layer.weight.to("meta")
     if device.type != "cuda":

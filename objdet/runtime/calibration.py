@@ -10,7 +10,7 @@ from torch import Tensor
 
 from objdet.errors import ObjdetError
 from objdet.images import list_images, read_image
-from objdet.nn.layers import Stage
+from objdet.nn.layers import Stage, stages_of
 from objdet.runtime.engine import Engine, Settings
 from objdet.specs import Thresholds
 
@@ -28,17 +28,17 @@ def calibration_images(folder: str | os.PathLike[str]) -> list[Path]:
     return [paths[index * len(paths) // count] for index in range(count)]
 
 
-def stage_inputs(engine: Engine, photos: list[Path]) -> dict[str, list[Tensor]]:
+def stage_inputs(engine: Engine, photos: list[Path]) -> dict[str, list[list[Tensor]]]:
     """What each quantisable stage is given while the engine predicts `photos`."""
-    samples: dict[str, list[Tensor]] = defaultdict(list)
+    samples: dict[str, list[list[Tensor]]] = defaultdict(list)
 
     def record(name: str, _: Stage, inputs: tuple[Tensor, ...]) -> None:
-        samples[name].append(inputs[0][:_MAX_REGIONS].to(torch.bfloat16, copy=True))
+        samples[name].append([x[:_MAX_REGIONS].to(torch.bfloat16, copy=True) for x in inputs])
 
     hooks = [
         stage.register_forward_pre_hook(partial(record, name))
-        for name, stage in engine.network.named_children()
-        if isinstance(stage, Stage) and stage.quantisable
+        for name, stage in stages_of(engine.network).items()
+        if stage.quantisable
     ]
     thresholds = Thresholds(min_score=0.05, max_detections=_MAX_REGIONS)
     settings = Settings(thresholds, (True,) * engine.network.classes)

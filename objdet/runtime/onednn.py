@@ -42,8 +42,9 @@ def _conv(layer: Conv) -> Fused:
         if residual is None:
             output = ops._convolution_pointwise(x, weight, bias, *geometry, activation, scalars, "")
         else:
+            after = None if activation == "none" else activation
             output = ops._convolution_pointwise_.binary(
-                residual, x, weight, bias, *geometry, "add", None, activation, scalars, None
+                residual, x, weight, bias, *geometry, "add", None, after, scalars, None
             )
         return output
 

@@ -5,7 +5,7 @@ import os
 import sys
 import tempfile
 import warnings
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,12 +17,10 @@ from torch import Tensor, nn
 from objdet.cache import cache_dir
 from objdet.checkpoints.parts import ModelParts
 from objdet.errors import import_extra
-from objdet.nn.layers import Layer, Stage, nchw, nhwc
+from objdet.nn.layers import Layer, Stage, nchw, nhwc, stages_of
 from objdet.runtime.calibration import calibration_images, stage_inputs
 from objdet.runtime.engine import Engine
 from objdet.runtime.fingerprint import fingerprint
-
-_TRACE_SIDE = 64
 
 
 @cache
@@ -96,7 +94,7 @@ def compile_stages(
     identity = [fingerprint(parts), ov.get_version(), _code_digest()]
     identity += [hashlib.sha256(photo.read_bytes()).hexdigest() for photo in photos]
     folder = cache_dir() / "openvino" / hashlib.sha256("".join(identity).encode()).hexdigest()[:24]
-    stages = {n: stage for n, stage in engine.network.named_children() if isinstance(stage, Stage)}
+    stages = stages_of(engine.network)
 
     models = _read(folder, list(stages))
     if models is None:
@@ -110,7 +108,7 @@ def compile_stages(
         compiled = CompiledStage(
             models[name], precision == "bf16" and not precise, _takes_images(stage)
         )
-        setattr(engine.network, name, compiled)
+        engine.network.set_submodule(name, compiled)
 
 
 def _takes_images(stage: Stage) -> bool:
@@ -121,22 +119,24 @@ def _convert(stage: Stage) -> Any:
     ov = import_quietly("openvino")
     module: nn.Module = stage
     shapes = [list(shape) for shape in stage.input_shapes]
+    example = [torch.zeros(shape, dtype=torch.float32) for shape in stage.example_shapes()]
     if _takes_images(stage):
-        module, shapes = _FromNhwc(stage), [[shapes[0][axis] for axis in (0, 2, 3, 1)]]
-    example = tuple(
-        torch.zeros([1, *(_TRACE_SIDE if size < 0 else size for size in shape[1:])]).float()
-        for shape in shapes
-    )
+        module, example = _FromNhwc(stage), [nhwc(example[0]).contiguous()]
+        shapes = [[shapes[0][axis] for axis in (0, 2, 3, 1)]]
     with warnings.catch_warnings():
         # OpenVINO traces with torch.jit, which warns that it is deprecated.
         warnings.simplefilter("ignore")
-        return ov.convert_model(module.eval(), example_input=example, input=shapes)
+        return ov.convert_model(module.eval(), example_input=tuple(example), input=shapes)
 
 
-def _quantise(model: Any, samples: list[Tensor], takes_images: bool) -> Any:
-    nncf = import_quietly("nncf")
-    data = nncf.Dataset(samples, lambda x: (nhwc(x) if takes_images else x).float().numpy())
-    return nncf.quantize(model, data, subset_size=len(samples))
+def _quantise(model: Any, samples: list[list[Tensor]], takes_images: bool) -> Any:
+    def arrays(inputs: list[Tensor]) -> list[Any]:
+        return [(nhwc(x) if takes_images else x).float().numpy() for x in inputs]
+
+    # NNCF shows its progress on standard output, which is for results.
+    with redirect_stdout(sys.stderr):
+        nncf = import_quietly("nncf")
+        return nncf.quantize(model, nncf.Dataset(samples, arrays), subset_size=len(samples))
 
 
 def _read(folder: Path, names: list[str]) -> dict[str, Any] | None:

@@ -1,0 +1,201 @@
+"""Models that transformers implements: `hf:ID_OR_FOLDER`, and the zoo names that stand for one."""
+
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from objdet import coco, specs
+from objdet.checkpoints.naming import renamed
+from objdet.checkpoints.parts import ModelParts
+from objdet.checkpoints.repositories import fetch_repository
+from objdet.checkpoints.resizing import check_image_size, with_image_size
+from objdet.errors import CheckpointError, ObjdetError
+from objdet.labels import LabelList, LabelSource, read_label_list
+from objdet.manifest import HubFile, ModelEntry, find_model, list_models
+from objdet.models.transformers import build_config, model_class
+
+PREFIX = "hf:"
+
+_SOFTMAX_TYPES = ("detr", "table-transformer", "yolos")
+# Their processors return the best 100 pairs; the others, as many as there are queries.
+_CAPPED_TYPES = ("conditional_detr", "dab-detr", "deformable_detr", "lw_detr")
+_BILINEAR, _BICUBIC = 2, 3
+# Many COCO checkpoints spell six classes as Pascal VOC does.
+_VOC_SPELLINGS = {
+    "aeroplane": "airplane",
+    "diningtable": "dining table",
+    "motorbike": "motorcycle",
+    "pottedplant": "potted plant",
+    "sofa": "couch",
+    "tvmonitor": "tv",
+}
+
+
+def is_transformers_model(model: object) -> bool:
+    if not isinstance(model, str):
+        return False
+    return model.startswith(PREFIX) or any(e.name == model and not e.spec for e in list_models())
+
+
+def resolve_transformers(
+    model: str | PathLike[str],
+    *,
+    weights: str | PathLike[str] | None = None,
+    config: str | PathLike[str] | None = None,
+    labels: LabelSource | None = None,
+    image_size: int | None = None,
+) -> ModelParts:
+    """With a zoo name, `weights` is a folder that `save_pretrained` wrote."""
+    name = str(model)
+    entry = None if name.startswith(PREFIX) else find_model(name)
+    if config is not None or (weights is not None and entry is None):
+        raise ObjdetError(f"{name} has its own weights and settings; for yours, load hf:FOLDER")
+    names = None if labels is None else read_label_list(labels)
+    side = check_image_size(image_size)
+    model_class(masks=False)  # A missing extra is reported before any download.
+    folder = _folder(name.removeprefix(PREFIX), entry, weights)
+    try:
+        parts = _read(name, folder, names, entry if weights is None else None)
+    except Exception as error:  # transformers raises a dozen types for a faulty folder.
+        cause = str(error).strip().partition("\n")[0] or repr(error)
+        raise CheckpointError(f"cannot load {name} from {folder}: {cause}") from error
+    if side is None:
+        return parts
+    return ModelParts(name, with_image_size(parts.spec, side), parts.weights, parts.labels)
+
+
+def _folder(source: str, entry: ModelEntry | None, weights: str | PathLike[str] | None) -> Path:
+    if entry is not None and weights is None:
+        assert isinstance(entry.source, HubFile)
+        return fetch_repository(entry.source.repo)
+    folder = Path(source if weights is None else weights).expanduser()
+    if folder.is_dir():
+        return folder
+    if weights is None and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source):
+        return fetch_repository(source)
+    raise ObjdetError(f"{folder} is not a folder, such as save_pretrained writes")
+
+
+def _read(
+    name: str, folder: Path, labels: LabelList | None, entry: ModelEntry | None
+) -> ModelParts:
+    from transformers import AutoImageProcessor
+
+    local = {"local_files_only": True, "trust_remote_code": False}
+    for needed in ("config.json", "preprocessor_config.json"):
+        if not (folder / needed).is_file():
+            raise CheckpointError(f"it has no {needed}; save the model and its image processor")
+    config = build_config((folder / "config.json").read_text(encoding="utf-8-sig"))
+    if not hasattr(config, "num_queries") and config.model_type != "yolos":
+        raise CheckpointError(f"{config.model_type} is not a detector that predicts boxes")
+    masks = "RfDetrForInstanceSegmentation" in (config.architectures or ())
+    with torch.random.fork_rng(devices=[]), _quietly():
+        network, report = model_class(masks).from_pretrained(
+            folder, config=config, dtype=torch.float32, output_loading_info=True, **local
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise CheckpointError(f"the checkpoint lacks the tensor {missing[0]}")
+    if unused := sorted(key for key in report["unexpected_keys"] if "num_batches" not in key):
+        logging.getLogger("objdet").warning("%s does not use the tensors %s", name, unused)
+
+    classes = _classes(
+        [config.id2label[index] for index in range(config.num_labels)], labels, entry
+    )
+    softmax = config.model_type in _SOFTMAX_TYPES
+    queries = getattr(config, "num_queries", None) or config.num_detection_tokens
+    spec = specs.ModelSpec(
+        network=specs.Transformers(
+            config=network.config.to_json_string(use_diff=False),
+            outputs=tuple(classes),
+            activation="softmax" if softmax else "sigmoid",
+            masks=masks,
+        ),
+        preprocess=_preprocess(AutoImageProcessor.from_pretrained(folder, **local)),
+        classes=len(classes),
+        thresholds=specs.Thresholds(
+            min_score=0.7 if softmax else 0.3,
+            floor=0.0,
+            max_detections=100 if config.model_type in _CAPPED_TYPES else queries,
+        ),
+    )
+    # Copies, since transformers maps the file, which the user may overwrite.
+    tensors = {
+        f"wrapped.{k}": v.to(torch.float32, copy=True) for k, v in network.state_dict().items()
+    }
+    return ModelParts(name, spec, tensors, tuple(classes.values()))
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Without transformers' table of tensors, which even its own checkpoints bring up."""
+    logger = logging.getLogger("transformers.modeling_utils")
+
+    def only_errors(record: logging.LogRecord) -> bool:
+        return record.levelno >= logging.ERROR
+
+    logger.addFilter(only_errors)
+    try:
+        yield
+    finally:
+        logger.removeFilter(only_errors)
+
+
+def _classes(
+    stored: list[str], labels: LabelList | None, entry: ModelEntry | None
+) -> dict[int, str]:
+    """The names to report, by output."""
+    if labels and len(labels.names) == len(stored):
+        return {output: name for output, name in enumerate(labels.names) if name != "N/A"}
+    spelt = [_VOC_SPELLINGS.get(name, name.replace("_", " ")) for name in stored]
+    for outputs in (range(len(coco.LABELS)), coco.CATEGORY_IDS):
+        if len(stored) == outputs[-1] + 1 and (
+            entry is not None or tuple(spelt[output] for output in outputs) == coco.LABELS
+        ):
+            return dict(zip(outputs, renamed(coco.LABELS, labels), strict=True))
+    named = {
+        output: re.sub(r"^LABEL_(\d+)$", r"class_\1", name)
+        for output, name in enumerate(stored)
+        if name != "N/A"
+    }
+    return dict(zip(named, renamed(tuple(named.values()), labels), strict=True))
+
+
+def _preprocess(processor: Any) -> specs.Preprocess:
+    kind = type(processor).__name__
+    resample = int(processor.resample)
+    if resample != (_BICUBIC if kind.startswith("PPDocLayout") else _BILINEAR):
+        raise CheckpointError(f"its image processor's resample={resample} is not supported")
+    filters = {"PPDocLayout": "bicubic", "RfDetr": "float"}
+    unit = 1 / processor.rescale_factor if processor.do_rescale else 1.0
+    mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
+    canvas = processor.pad_size if processor.do_pad else None
+    return specs.Preprocess.model_validate(
+        {
+            "size": _size(processor.size, kind) if processor.do_resize else None,
+            "filter": next((f for start, f in filters.items() if kind.startswith(start)), "torch"),
+            "mean": (torch.tensor(mean, dtype=torch.float64) * unit).expand(3).tolist(),
+            "std": (torch.tensor(std, dtype=torch.float64) * unit).expand(3).tolist(),
+            "canvas": (canvas["height"], canvas["width"]) if canvas else (1, 1),
+        }
+    )
+
+
+def _size(size: Any, kind: str) -> specs.Spec:
+    if size.shortest_edge and size.longest_edge:
+        return specs.Fit(
+            shorter=size.shortest_edge,
+            longer=size.longest_edge,
+            rounding="shorter_first",
+            multiple=16 if kind.startswith("Yolos") else 1,
+        )
+    if size.max_height and size.max_width:
+        return specs.Within(height=size.max_height, width=size.max_width)
+    if size.height and size.width:
+        return specs.Stretch(height=size.height, width=size.width)
+    raise CheckpointError(f"its image processor's size {dict(size)} is not supported")

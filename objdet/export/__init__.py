@@ -1,0 +1,5 @@
+"""Ways out of objdet."""
+
+from objdet.export.graph import export_onnx
+
+__all__ = ["export_onnx"]

@@ -1,0 +1,135 @@
+"""One ONNX graph from a resized image to its detections. docs/export.md describes the file."""
+
+import json
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from os import PathLike
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from objdet import specs
+from objdet.checkpoints.atomic import replacing
+from objdet.checkpoints.parts import ModelParts
+from objdet.detector import Detector
+from objdet.errors import ObjdetError, import_extra
+from objdet.export.operators import OPSET, onnx_ops
+from objdet.models.base import Request
+from objdet.nn.layers import nchw
+from objdet.ops.resize import resized_size
+from objdet.options import choose_thresholds
+from objdet.runtime.build import plain_engine
+
+FORMAT_VERSION = 1
+
+
+class _Graph(nn.Module):
+    def __init__(self, parts: ModelParts, thresholds: specs.Thresholds) -> None:
+        super().__init__()
+        engine = plain_engine(parts)
+        self.network, self.normalise = engine.network, engine.normalise
+        self.spec, self.thresholds = parts.spec, thresholds
+        groups = parts.spec.classes
+        if isinstance(parts.spec.network, specs.RCNN):
+            groups = max(groups, len(parts.spec.network.proposals.anchors.strides))
+        self.ops = onnx_ops(groups)
+
+    def forward(self, image: Tensor) -> dict[str, Tensor]:
+        height, width, _ = image.shape
+        step, limits = self.spec.preprocess.pad_to, self.thresholds
+        right, below = ((side + step - 1) // step * step - side for side in (width, height))
+        batch = F.pad(nchw(self.normalise(image)[None]), (0, right, 0, below))
+        size = torch.stack([torch.full((), side, dtype=torch.float32) for side in (width, height)])
+        numbers = torch.tensor([limits.min_score, limits.floor, limits.iou_threshold]).float()
+        request = Request(size[None], *numbers.unbind(), torch.ones(self.spec.classes).bool())
+        output = self.network(batch, request, limits.max_detections, self.ops)
+
+        boxes = torch.minimum(output.boxes.clamp(min=0), size.repeat(2))
+        keep = output.scores[0] > limits.min_score
+        if self.spec.drop_empty:
+            keep = keep & (boxes[0, :, 2:] > boxes[0, :, :2]).all(1)
+        slots = keep.nonzero()[:, 0]
+        fields = output._replace(peak=None, boxes=boxes)._asdict()
+        return {name: field[0, slots] for name, field in fields.items() if field is not None}
+
+
+def export_onnx(
+    model: Detector,
+    path: str | PathLike[str],
+    *,
+    min_score: float | None = None,
+    iou_threshold: float | None = None,
+    max_detections: int | None = None,
+) -> None:
+    """Write a model in fp32, with these thresholds built in."""
+    parts, path = model.parts, Path(path).expanduser()
+    if isinstance(parts.spec.network, specs.Transformers):
+        raise ObjdetError(
+            f"{parts.name} cannot be exported: transformers builds its network, not objdet"
+        )
+    if path.suffix.lower() != ".onnx":
+        raise ObjdetError(f"cannot export to {path}: the name must end in .onnx")
+    thresholds = choose_thresholds(model.thresholds, min_score, iou_threshold, max_detections)
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # The exporter may import ONNX Runtime.
+    import_extra("onnxscript", "onnx", "exporting to ONNX")
+
+    graph, preprocess = _Graph(parts, thresholds).eval(), parts.spec.preprocess
+    example = torch.zeros(*resized_size(preprocess, 480, 640), 3, dtype=torch.uint8)
+    free = {} if isinstance(preprocess.size, specs.Stretch) else {0: "height", 1: "width"}
+    with torch.no_grad(), _quietly():
+        names = ["boxes", "scores", "classes"] + ["masks"] * model.has_masks
+        names += ["mask_scores"] * getattr(parts.spec.network, "rescore", False)
+        program = torch.onnx.export(
+            graph,
+            (example,),
+            input_names=["image"],
+            output_names=names,
+            dynamic_shapes=[free],
+            opset_version=OPSET,
+            verbose=False,
+        )
+    assert program is not None
+    for node in program.model.graph:
+        node.metadata_props.clear()  # Stack traces, with the paths of this machine.
+    program.model.metadata_props.update(_metadata(parts, thresholds, model.has_masks))
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as partial:
+            partial.write_bytes(program.model_proto.SerializeToString())
+    except OSError as error:
+        raise ObjdetError(f"cannot export to {path}: {error.strerror or error}") from error
+
+
+def _metadata(parts: ModelParts, thresholds: specs.Thresholds, has_masks: bool) -> dict[str, str]:
+    spec = parts.spec
+    fields = {
+        "format_version": FORMAT_VERSION,
+        "name": parts.name,
+        "labels": parts.labels,
+        "resize": spec.preprocess.model_dump(include={"size", "filter"}),
+        "thresholds": thresholds.model_dump(exclude={"floor"}),
+    }
+    if has_masks:
+        head = getattr(spec.network, "mask_head", None)
+        spans = "image" if head is None else "whole_pixel_box" if head.whole_pixels else "box"
+        fields["masks"] = {"spans": spans, "threshold": head.threshold if head else 0.5}
+    return {key: json.dumps(value) for key, value in fields.items()}
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter warns of its own deprecated calls, and of optional packages that are absent."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logger.setLevel(level)

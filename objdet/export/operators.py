@@ -1,0 +1,102 @@
+"""objdet's operations as ONNX's own operators, for one image of any size."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from objdet.nn.layers import nchw, nhwc
+from objdet.ops import Ops
+from objdet.ops.boxes import pairwise_iou
+from objdet.ops.candidates import EMPTY, Candidates, Picks
+from objdet.ops.roi_align import pyramid_levels
+from objdet.specs import Pooler
+
+OPSET = 18
+
+
+@dataclass(frozen=True)
+class OnnxOps(Ops):
+    """`groups` is more than any class, or pyramid level, that NMS will be given."""
+
+    groups: int = 0
+
+    def suppress(
+        self, found: Candidates, iou_threshold: Tensor, limit: int, *, fast: bool = False
+    ) -> Candidates:
+        survives = (_fast_nms if fast else _greedy_nms)(found, iou_threshold, self.groups)
+        scores, slots = _best(found.scores.masked_fill(~survives, EMPTY), EMPTY, limit)
+        # Later heads then run only on what is left, and on one slot if nothing is.
+        count = (scores > EMPTY).sum().clamp(min=1).item()
+        torch._check(count >= 1)
+        torch._check(count <= limit)
+        return found.take(slots.masked_fill(scores == EMPTY, -1)[:, :count])
+
+
+def onnx_ops(groups: int) -> Ops:
+    # Selection only leaves `allowed` out because an exported graph reports every class.
+    return OnnxOps(_select, _select_per_class, roi_align=_roi_align, static=True, groups=groups)
+
+
+def _best(scores: Tensor, floor: Tensor | float, k: int) -> tuple[Tensor, Tensor]:
+    # Padding lets one k serve every input size.
+    scores, index = F.pad(scores, (0, k), value=EMPTY).topk(k)
+    passes = scores > floor
+    return scores.masked_fill(~passes, EMPTY), index * passes
+
+
+def _select(table: Tensor, floor: Tensor, k: int, _: Tensor | None = None) -> Picks:
+    scores, entries = _best(table.flatten(1), floor, k)
+    return Picks(scores, entries // table.shape[2], entries % table.shape[2])
+
+
+def _select_per_class(table: Tensor, floor: Tensor, k: int, _: Tensor | None = None) -> Picks:
+    scores, rows = _best(table.transpose(1, 2), floor, k)
+    classes = torch.arange(table.shape[2])[:, None].expand_as(rows)
+    return Picks(scores.flatten(1), rows.flatten(1), classes.flatten(1))
+
+
+def _fast_nms(found: Candidates, iou_threshold: Tensor, classes: int) -> Tensor:
+    """The candidates come class by class, each by falling score."""
+    boxes, real = found.boxes.view(classes, -1, 4), found.scores.view(classes, -1, 1) > EMPTY
+    overlaps = torch.where(real, pairwise_iou(boxes, boxes), 0) > iou_threshold
+    return (overlaps.float().triu(1).amax(1) == 0).view_as(found.scores)
+
+
+def _greedy_nms(found: Candidates, iou_threshold: Tensor, groups: int) -> Tensor:
+    slots = (found.scores[0] > EMPTY).nonzero()[:, 0]
+    member = found.classes[0, slots] == torch.arange(groups)[:, None]
+    scores = torch.where(member, found.scores[0, slots], EMPTY)
+    no_cap, lowest = torch.tensor([2**31]), torch.tensor([torch.finfo(torch.float32).min])
+    inputs = [found.boxes[:, slots], scores[None], no_cap, iou_threshold.view(1), lowest]
+    # The operator's number of rows is its own; the graph only passes them on.
+    kept = torch.onnx.ops.symbolic(
+        "NonMaxSuppression", inputs, dtype=torch.int64, shape=(slots.nonzero().shape[0], 3)
+    )
+    survivors = slots[kept[:, 2]]
+    return torch.zeros_like(found.rows[0]).scatter(0, survivors, survivors + 1)[None] > 0
+
+
+def _roi_align(maps: Sequence[Tensor], boxes: Tensor, pooler: Pooler, finest_stride: int) -> Tensor:
+    boxes, side, channels = boxes[0], pooler.size, maps[0].shape[-1]
+    levels = pyramid_levels(boxes, pooler)
+    pooled = boxes.new_zeros(boxes.shape[0], channels, side, side)
+    for level in range(pooler.levels):
+        members = (levels == level).nonzero()[:, 0]
+        settings: dict[str, int | float | str] = {
+            "coordinate_transformation_mode": ("" if pooler.aligned else "output_") + "half_pixel",
+            "output_height": side,
+            "output_width": side,
+            "sampling_ratio": pooler.sampling_ratio,
+            "spatial_scale": 1 / (finest_stride << level),
+        }
+        pooled[members] = torch.onnx.ops.symbolic(
+            "RoiAlign",
+            [nchw(maps[level]), boxes[members], torch.zeros_like(members)],
+            settings,  # type: ignore[arg-type]
+            dtype=torch.float32,
+            shape=(members.shape[0], channels, side, side),
+        )
+    return nhwc(pooled)

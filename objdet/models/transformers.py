@@ -1,0 +1,101 @@
+"""Any query-based detector that transformers implements."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from objdet import specs
+from objdet.errors import CheckpointError, ObjdetError, import_extra
+from objdet.masks import Mask
+from objdet.models.base import Floats, Network, Output, Request, peak_of, whole_image_mask
+from objdet.models.detr import best_class_per_query, query_boxes
+from objdet.nn.foreign import adapt
+from objdet.ops import Ops
+from objdet.ops.candidates import take_rows
+from objdet.ops.resize import padded_size, resized_size
+
+_PROBE_SIDE = 512
+_JUST_ABOVE_ZERO = 1e-30
+
+
+def model_class(masks: bool) -> Any:
+    transformers = import_extra("transformers", "transformers", "this model")
+    if masks:
+        return transformers.AutoModelForInstanceSegmentation
+    return transformers.AutoModelForObjectDetection
+
+
+def build_config(text: str) -> Any:
+    """One of transformers' own configs, from its JSON. Custom classes are never looked up."""
+    from transformers import CONFIG_MAPPING
+
+    # Keys that choose an implementation could name a kernel on the Hub, which is remote code.
+    settings = json.loads(
+        text, object_hook=lambda table: {k: table[k] for k in table if "_implementation" not in k}
+    )
+    if (kind := settings.get("model_type")) not in CONFIG_MAPPING:
+        raise CheckpointError(f"transformers has no {kind!r} model, and custom code is never run")
+    return CONFIG_MAPPING[kind].from_dict(settings)
+
+
+class Transformers(Network):
+    # Its decoders make tensors on the host, which a CUDA graph cannot hold.
+    replayable = False
+    outputs: Tensor
+
+    def __init__(self, model: specs.ModelSpec) -> None:
+        super().__init__(model)
+        assert isinstance(model.network, specs.Transformers)
+        self.spec, self.preprocess = model.network, model.preprocess
+        self.has_masks = self.spec.masks
+        builder = model_class(self.has_masks)
+        from transformers.initialization import no_init_weights
+
+        with no_init_weights(), torch.random.fork_rng(devices=[]):
+            config = build_config(self.spec.config)
+            self.wrapped = builder.from_config(config, trust_remote_code=False, dtype=torch.float32)
+        self.register_buffer("outputs", torch.tensor(self.spec.outputs), persistent=False)
+
+    def load(self, weights: Mapping[str, Tensor]) -> None:
+        own = self.state_dict()
+        super().load({key: tensor.to(own[key].dtype) for key, tensor in weights.items()})
+        self.eval().requires_grad_(False)
+        fixed = isinstance(self.preprocess.size, specs.Stretch) or self.preprocess.canvas != (1, 1)
+        size = padded_size(self.preprocess, resized_size(self.preprocess, _PROBE_SIDE, _PROBE_SIDE))
+        noise = torch.randn(1, 3, *size, generator=torch.Generator().manual_seed(0)).float()
+        try:
+            adapt(self.wrapped, lambda: self.wrapped(pixel_values=noise).logits, fixed)
+        except (RuntimeError, ValueError) as error:
+            cause = str(error).partition("\n")[0]
+            raise ObjdetError(
+                f"this model cannot run on {size[1]} x {size[0]} pixels; "
+                f"pass an image_size that suits it ({cause})"
+            ) from error
+
+    def forward(self, images: Tensor, request: Request, limit: int, ops: Ops) -> Output:
+        padding = {}
+        if self.preprocess.canvas != (1, 1) and self.wrapped.config.model_type != "yolos":
+            rows, columns = (torch.arange(side, device=images.device) for side in images.shape[2:])
+            widths, heights = request.sizes.T[..., None, None]
+            padding["pixel_mask"] = ((rows[:, None] < heights) & (columns < widths)).long()
+        found = self.wrapped(pixel_values=images, **padding)
+
+        if self.spec.activation == "softmax":
+            scores = found.logits.softmax(-1)[..., self.outputs]
+            picks = best_class_per_query(scores, request, limit, ops)
+        else:
+            scores = found.logits[..., self.outputs].sigmoid()
+            picks = ops.select(scores, request.min_score, limit, request.allowed)
+        activations, masks = [found.logits, found.pred_boxes], None
+        if self.has_masks:
+            masks = take_rows(found.pred_masks.flatten(2), picks.rows)
+            masks = masks.unflatten(2, found.pred_masks.shape[2:])
+            activations.append(masks)
+        boxes = query_boxes(found.pred_boxes, picks, request)
+        return Output(peak_of(*activations), boxes, picks.scores, picks.classes, masks)
+
+    def place_mask(self, grid: Floats, box: Floats, width: int, height: int) -> Mask:
+        return whole_image_mask(grid, width, height, _JUST_ABOVE_ZERO, inside=grid > 0)

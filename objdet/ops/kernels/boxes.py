@@ -1,0 +1,116 @@
+"""Anchors from their numbers, decoding, clipping and the size filter, in one kernel."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from objdet.ops.anchors import Grid
+from objdet.ops.boxes import MAX_LOG_GROWTH
+from objdet.ops.candidates import Candidates, Picks
+from objdet.specs import BoxCoder
+
+_BLOCK = 128
+
+
+def decode(
+    picks: Picks, deltas: Tensor, references: Grid | Tensor, coder: BoxCoder, sizes: Tensor
+) -> Candidates:
+    batch, slots = picks.rows.shape
+    if isinstance(references, Grid):
+        # As floats: Triton compiles anew for integers that are 1 or a multiple of 16.
+        levels = tuple(
+            tuple(map(float, (at.per_cell, at.rows, at.columns, at.stride_x, at.stride_y)))
+            for at in references.levels
+        )
+        table, offset, count = references.shapes, references.offset, 0
+    else:
+        levels, table, offset, count = (), references.contiguous(), 0.0, references.shape[1]
+    scores = picks.scores.new_empty(batch, slots)
+    boxes = picks.scores.new_empty(batch, slots, 4)
+    unbounded = float(torch.finfo(torch.float32).max)
+    _decode[triton.cdiv(slots, _BLOCK), batch](
+        picks.scores.contiguous(), picks.rows.contiguous(), deltas.contiguous(), table,
+        sizes.contiguous(), scores, boxes, slots, count, levels, offset, coder.scale, coder.shift,
+        -MAX_LOG_GROWTH if coder.cap == "both" else -unbounded,
+        unbounded if coder.cap == "none" else MAX_LOG_GROWTH,
+        -unbounded if coder.min_side is None else coder.min_side,
+        LEVELS=len(levels), IN_CELL=coder.centre == "cell", CLIP=coder.clip, BLOCK=_BLOCK,
+        enable_fp_fusion=False,
+    )  # fmt: skip
+    return Candidates(scores, picks.rows, picks.classes, boxes)
+
+
+@triton.jit
+def _anchors(numbers, shapes, levels, offset, LEVELS: tl.constexpr, BLOCK: tl.constexpr):
+    """Centres, sizes and strides, each [BLOCK, 2] of x and y."""
+    is_x = (tl.arange(0, 2) == 0)[None, :]
+    places = tl.zeros([BLOCK, 2], tl.int32)
+    strides = tl.zeros([BLOCK, 2], tl.float32)
+    shape = tl.zeros([BLOCK], tl.int32)
+    local = numbers.to(tl.int32)
+    first_shape = 0
+    for index in tl.static_range(LEVELS):
+        level = levels[index]
+        per_cell = tl.cast(level[0], tl.int32)
+        columns = tl.cast(level[2], tl.int32)
+        here = local >= 0
+        cell = (local // per_cell)[:, None]
+        places = tl.where(here[:, None], tl.where(is_x, cell % columns, cell // columns), places)
+        strides = tl.where(here[:, None], tl.where(is_x, level[3], level[4]), strides)
+        shape = tl.where(here, first_shape + local % per_cell, shape)
+        local -= tl.cast(level[1], tl.int32) * columns * per_cell
+        first_shape += per_cell
+    sizes = tl.load(shapes + shape[:, None] * 2 + tl.arange(0, 2)[None, :])
+    return (places.to(tl.float32) + offset) * strides, sizes, strides
+
+
+@triton.jit(do_not_specialize=["slots", "count"])
+def _decode(
+    picked_scores, picked_rows, deltas, table, sizes, scores, boxes, slots, count, levels, offset,
+    scale, shift, least_growth, most_growth, min_side,
+    LEVELS: tl.constexpr, IN_CELL: tl.constexpr, CLIP: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    image = tl.program_id(1).to(tl.int64)
+    slot = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    inside = slot < slots
+    place = image * slots + slot
+    axis = tl.arange(0, 2)[None, :]
+    fields = place[:, None] * 4 + axis
+    rows = tl.load(picked_rows + place, inside, other=0)
+
+    if LEVELS > 0:
+        centre, size, stride = _anchors(rows, table, levels, offset, LEVELS, BLOCK)
+    else:
+        corners = table + (image * count + rows)[:, None] * 4 + axis
+        corner = tl.load(corners)
+        size = tl.load(corners + 2) - corner
+        centre = corner + 0.5 * size
+        stride = size
+
+    move = tl.load(deltas + fields, inside[:, None], other=0).to(tl.float32)
+    move = move * tl.where(axis == 0, scale[0], scale[1]) + tl.where(axis == 0, shift[0], shift[1])
+    growth = tl.load(deltas + fields + 2, inside[:, None], other=0).to(tl.float32)
+    growth = growth * tl.where(axis == 0, scale[2], scale[3])
+    growth += tl.where(axis == 0, shift[2], shift[3])
+    # Unlike minimum and maximum, these keep NaN.
+    growth = tl.where(growth > most_growth, most_growth, growth)
+    growth = tl.where(growth < least_growth, least_growth, growth)
+    if IN_CELL:
+        centre += tl.sigmoid(move) * stride
+    else:
+        centre += move * size
+    half = 0.5 * (size * tl.exp(growth))
+    low = centre - half
+    high = centre + half
+
+    good = (tl.abs(low) < float("inf")) & (tl.abs(high) < float("inf"))
+    if CLIP:
+        limit = tl.load(sizes + image * 2 + axis)
+        low = tl.minimum(tl.maximum(low, 0.0), limit)
+        high = tl.minimum(tl.maximum(high, 0.0), limit)
+    usable = tl.min((good & (high - low > min_side)).to(tl.int32), 1) > 0
+    score = tl.load(picked_scores + place, inside, other=0)
+    tl.store(scores + place, tl.where(usable, score, float("-inf")), inside)
+    tl.store(boxes + fields, tl.where(usable[:, None], low, 0.0), inside[:, None])
+    tl.store(boxes + fields + 2, tl.where(usable[:, None], high, 0.0), inside[:, None])

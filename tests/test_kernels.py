@@ -1,0 +1,110 @@
+"""Each Triton kernel against its plain twin: in the interpreter, or on a GPU if there is one."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+pytest.importorskip("triton")
+
+from objdet import specs
+from objdet.nn.layers import finish
+from objdet.ops import Ops
+from objdet.ops.candidates import EMPTY
+from objdet.ops.kernels import KERNELS
+from objdet.ops.kernels.epilogue import epilogue
+from tests import kernel_cases as cases
+
+PLAIN = Ops()
+
+# The interpreter computes with NumPy, which warns of the NaN that these tests are about.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    if request.param == "cpu" and not os.environ.get("TRITON_INTERPRET"):
+        pytest.skip("the kernels run on the GPU instead")
+    return request.param
+
+
+def filled(picks):
+    images = zip(*picks, strict=True)
+    return [[field[image[0] > EMPTY].tolist() for field in image] for image in images]
+
+
+@pytest.mark.parametrize("operation", ["select", "select_per_class"])
+@pytest.mark.parametrize(
+    ("rows", "classes", "k"), [(90, 5, 20), (3000, 1, 64), (7, 3, 500), (40, 150, 9)]
+)
+@pytest.mark.parametrize("floor", [-cases.INF, -0.25, 1.5, cases.INF])
+def test_selection(device, operation, rows, classes, k, floor):
+    for seed, dtype in enumerate([torch.float32, torch.float16]):
+        table = cases.score_table(seed, rows, classes).to(device, dtype)
+        allowed = (torch.arange(classes, device=device) % 3 != 1) if seed else None
+        arguments = table, torch.tensor(floor, device=device), k, allowed
+        actual = getattr(KERNELS, operation)(*arguments)
+        assert filled(actual) == filled(getattr(PLAIN, operation)(*arguments))
+        assert 0 <= actual.rows.min() <= actual.rows.max() < rows
+
+
+@pytest.mark.parametrize("name", cases.CODINGS)
+def test_decoding(device, name):
+    arguments = cases.decoding(name, device)
+    actual, expected = KERNELS.decode(*arguments), PLAIN.decode(*arguments)
+    assert torch.equal(actual.scores, expected.scores)
+    assert (expected.scores == EMPTY).any()
+    assert_close(actual.boxes, expected.boxes, rtol=1e-5, atol=1e-3)
+
+
+@pytest.mark.parametrize("fast", [False, True])
+@pytest.mark.parametrize("iou", [0.0, 0.25, 0.5, 1.0])
+@pytest.mark.parametrize("limit", [1, 70, 1000])
+def test_nms(device, fast, iou, limit):
+    for found in [
+        cases.crowd(limit),
+        cases.chain(200),
+        cases.ranked(cases.random_boxes(1, 2, 130)),
+    ]:
+        arguments = cases.on(device, found), torch.tensor(iou, device=device), limit, fast
+        actual, expected = (
+            [slots[slots >= 0].tolist() for slots in ops.nms(*arguments)]
+            for ops in (KERNELS, PLAIN)
+        )
+        assert actual == expected
+
+
+@pytest.mark.parametrize(("sampling_ratio", "aligned"), [(0, True), (2, False)])
+def test_roi_align(device, sampling_ratio, aligned):
+    pooler = specs.Pooler(size=2, sampling_ratio=sampling_ratio, aligned=aligned, finest_size=8)
+    arguments = *cases.pooling(device), pooler, 4
+    assert_close(KERNELS.roi_align(*arguments), PLAIN.roi_align(*arguments))
+
+
+@pytest.mark.parametrize(("activation", "slope"), [("none", 1), ("relu", 0), ("leaky_relu", 0.1)])
+@pytest.mark.parametrize("with_residual", [False, True])
+def test_epilogue(device, activation, slope, with_residual):
+    x, other = torch.randn(2, 2, 5, 17, 19, generator=cases.generator(0)).to(device)
+    x[0, 0, 0, 0] = cases.NAN
+    bias, residual = torch.arange(5.0, device=device) - 2, other if with_residual else None
+    expected = finish(x + bias[:, None, None], residual, activation)
+    assert_close(epilogue(x, bias, residual, slope), expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("capability", ["80", "90"])
+def test_every_kernel_compiles(capability, tmp_path):
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    compiled = subprocess.run(
+        [sys.executable, "-m", "tests.compile_kernels", capability],
+        env=environment,
+        cwd=Path(__file__).parent.parent,
+        capture_output=True,
+        text=True,
+    )
+    assert compiled.returncode == 0, compiled.stderr
+    kernels = {"_write_keys", "_read_keys", "_decode", "_nms", "_pool", "_epilogue"}
+    assert set(compiled.stdout.split()) == kernels

@@ -1,0 +1,146 @@
+"""The transformers adapter against transformers' own processors and post-processing."""
+
+import json
+import pickle
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+pytest.importorskip("transformers")
+
+import objdet
+from objdet import coco
+from objdet.models.transformers import build_config
+from objdet.nn.foreign import adapt
+from objdet.nn.layers import Conv, stages_of
+from tests.parity import assert_faithful, assert_same
+from tests.seeded_models import PHOTOS
+from tests.test_engines import NoSyncs
+from tests.test_published_weights import published
+from tests.transformers_models import SMALL, detections, save_seeded
+
+PHOTO = PHOTOS["landscape.jpg"]
+EXACT = {"device": "cpu", "precision": "fp32", "backend": "torch"}
+
+
+@pytest.mark.parametrize("kind", SMALL)
+def test_agrees_with_transformers(kind, tmp_path):
+    peer = save_seeded(SMALL[kind], tmp_path, PHOTO)
+    photos = [PHOTO, PHOTO, PHOTOS["portrait.jpg"]]
+    expected = [detections(*peer, photo, 0.1) for photo in photos]
+    # On seeded HGNets, transformers differs from itself this much between convolution kernels.
+    touchiness = 4 if kind in ("d_fine", "deimv2", "pp_doclayout_v3") else 1
+    backends = ["torch"]
+    if kind in ("detr", "yolos", "rt_detr_v2", "d_fine", "lw_detr", "rf_detr_seg"):
+        backends.append("auto")
+    for backend in backends:
+        model = objdet.load(f"hf:{tmp_path}", **{**EXACT, "backend": backend})
+        assert model.labels == ("bolt", "nut", "washer")
+        results = list(model.predict_many(photos, min_score=0.1, batch_size=2))
+        assert assert_faithful(zip(expected, results, strict=True), 0.1, touchiness).matched > 20
+        fast = objdet.load(f"hf:{tmp_path}", backend=backend).predict(PHOTO, min_score=0.1)
+        assert fast.scores[0] == pytest.approx(results[0].scores[0], abs=0.1 * touchiness)
+
+
+@pytest.mark.parametrize("kind", ["detr", "rt_detr_v2", "d_fine", "rf_detr"])
+def test_the_backbones_that_are_captured_never_sync(kind, tmp_path):
+    save_seeded(SMALL[kind], tmp_path, PHOTO)
+    network = objdet.load(f"hf:{tmp_path}", **EXACT)._pipeline.engine.network
+    (backbone,) = [stage for stage in stages_of(network).values() if stage.replayable]
+    assert not [module for module in backbone.modules() if "BatchNorm" in type(module).__name__]
+    images = torch.zeros(backbone.example_shapes()[0])
+    with torch.inference_mode(), NoSyncs():
+        backbone(images)
+
+
+def test_the_real_detr_agrees_with_objdets_own():
+    adapted, own = (
+        published(name, **EXACT) for name in ("hf:facebook/detr-resnet-50", "detr_resnet50")
+    )
+    assert adapted.labels == coco.LABELS
+    assert_same([own.predict(PHOTO, min_score=0.1)], [adapted.predict(PHOTO, min_score=0.1)], 0.1)
+
+
+def test_it_can_be_saved_and_pickled(tmp_path):
+    save_seeded(SMALL["rf_detr_seg"], tmp_path, PHOTO)
+    model = objdet.load(f"hf:{tmp_path}", **EXACT)
+    model.save(tmp_path / "mine.safetensors")
+    twins = objdet.load(tmp_path / "mine.safetensors", **EXACT), pickle.loads(pickle.dumps(model))
+    assert [twin.predict(PHOTO).to_dict() for twin in twins] == [model.predict(PHOTO).to_dict()] * 2
+
+
+BY_ID = [dict(zip(coco.CATEGORY_IDS, coco.LABELS, strict=True)).get(n, "N/A") for n in range(91)]
+AS_VOC = [{"tv": "tvmonitor", "couch": "sofa"}.get(name, name) for name in coco.LABELS]
+
+
+@pytest.mark.parametrize(
+    ("stored", "labels", "expected"),
+    [
+        (BY_ID, None, coco.LABELS),
+        (AS_VOC, None, coco.LABELS),
+        ([f"LABEL_{n}" for n in range(80)], None, tuple(f"class_{n}" for n in range(80))),
+        (["N/A", "sofa", "nut"], None, ("sofa", "nut")),
+        (["N/A", "sofa", "nut"], ["a", "b"], ("a", "b")),
+    ],
+)
+def test_labels(stored, labels, expected, tmp_path):
+    save_seeded(SMALL["conditional_detr"], tmp_path, PHOTO, stored)
+    assert objdet.load(f"hf:{tmp_path}", labels=labels, **EXACT).labels == expected
+
+
+def test_a_faulty_folder_names_its_cause(tmp_path):
+    save_seeded(SMALL["rf_detr"], tmp_path, PHOTO)
+    with pytest.raises(objdet.ObjdetError, match="cannot run on 120 x 120"):
+        objdet.load(f"hf:{tmp_path}", image_size=120)
+    tensors = {key: t.clone() for key, t in load_file(tmp_path / "model.safetensors").items()}
+    tensors.pop(next(key for key in tensors if key.endswith("mlp.fc1.bias")))
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(objdet.CheckpointError, match="lacks the tensor"):
+        objdet.load(f"hf:{tmp_path}")
+    (tmp_path / "preprocessor_config.json").unlink()
+    with pytest.raises(objdet.CheckpointError, match=r"no preprocessor_config\.json"):
+        objdet.load("rf_detr_nano", weights=tmp_path)
+    with pytest.raises(objdet.ObjdetError, match="is not a folder"):
+        objdet.load(f"hf:{tmp_path}/absent")
+
+
+def test_code_in_a_folder_is_never_run(tmp_path):
+    (tmp_path / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    settings = {"model_type": "custom", "auto_map": {"AutoConfig": "custom.Config"}}
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    (tmp_path / "preprocessor_config.json").write_text("{}")
+    with pytest.raises(objdet.CheckpointError, match="custom code"):
+        objdet.load(f"hf:{tmp_path}")
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("key", ["attn_implementation", "_attn_implementation"])
+def test_a_kernel_named_in_a_config_is_not_fetched(key):
+    config = build_config(json.dumps({"model_type": "yolos", key: "someone/kernel"}))
+    assert config._attn_implementation is None
+
+
+def test_without_the_extra_the_error_names_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(objdet.ObjdetError, match="'transformers' extra"):
+        objdet.load("dfine_nano")
+
+
+def test_a_norm_is_not_folded_into_an_output_that_is_also_read_elsewhere():
+    class PreActivation(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.norm = torch.nn.Conv2d(3, 4, 1), torch.nn.BatchNorm2d(4).eval()
+            self.norm.running_var.fill_(4)
+
+        def forward(self, x):
+            x = self.conv(x)
+            return self.norm(x) + x
+
+    model, x = PreActivation(), torch.ones(1, 3, 2, 2)
+    expected = model(x)
+    adapt(model, lambda: model(x), fixed_size=True)
+    assert isinstance(model.conv, Conv)
+    torch.testing.assert_close(model(x), expected)
