@@ -18,6 +18,8 @@ try:
 except ImportError:
     sys.exit("This example needs the 'onnx' extra: pip install \".[onnx]\"")
 
+COFFEE = Path(__file__).with_name("coffee.jpg")
+
 
 def input_size(rule, width, height):
     """Within a pixel of the original framework's own rounding."""
@@ -29,7 +31,7 @@ def input_size(rule, width, height):
     return max(1, round(width * scale)), max(1, round(height * scale))
 
 
-def main(model, photo=Path(__file__).with_name("coffee.jpg")):
+def main(model, photo=COFFEE):
     session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
     metadata = session.get_modelmeta().custom_metadata_map
     labels, resize = json.loads(metadata["labels"]), json.loads(metadata["resize"])

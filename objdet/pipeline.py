@@ -98,7 +98,9 @@ class Pipeline:
         """With `overlap`, the device works on one batch while the one before it is handed out."""
         running: list[Iterable[list[tuple[int, Outcome]]]] = []
         for batch in groups:
-            yield from ([(at, read)] for at, read in batch if isinstance(read, ObjdetError))
+            for at, read in batch:
+                if isinstance(read, ObjdetError):
+                    yield [(at, read)]
             photos = [(at, read) for at, read in batch if isinstance(read, Photo)]
             while photos:
                 positions, part = zip(*photos[:size], strict=True)

@@ -8,8 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-onnxruntime = pytest.importorskip("onnxruntime")
+pytest.importorskip("onnxruntime")
 pytest.importorskip("onnxscript")
+
+import onnxruntime
 
 import objdet
 from objdet.export import export_onnx

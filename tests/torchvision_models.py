@@ -44,14 +44,18 @@ def seeded(name, **options):
 @torch.inference_mode()
 def detections(model, photo, min_score):
     (found,) = model([as_input(photo, next(model.parameters()).device)])
+    return rows(found, min_score)
+
+
+def rows(found, min_score):
     found = {key: values[found["scores"] > min_score] for key, values in found.items()}
     fields = (found[key].tolist() for key in ("labels", "scores", "boxes"))
-    rows = [
+    listed = [
         {"class_id": label - 1, "score": score, "box": box}
         for label, score, box in zip(*fields, strict=True)
     ]
     if "masks" in found:
         masks = (found["masks"][:, 0] > 0.5).transpose(1, 2).contiguous().cpu().numpy()
-        for row, rle in zip(rows, coco_mask.encode(masks.T.view(np.uint8)), strict=True):
+        for row, rle in zip(listed, coco_mask.encode(masks.T.view(np.uint8)), strict=True):
             row["mask"] = rle
-    return rows
+    return listed

@@ -87,7 +87,7 @@ def _read(
 ) -> ModelParts:
     from transformers import AutoImageProcessor
 
-    local = {"local_files_only": True, "trust_remote_code": False}
+    local: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
     for needed in ("config.json", "preprocessor_config.json"):
         if not (folder / needed).is_file():
             raise CheckpointError(f"it has no {needed}; save the model and its image processor")

@@ -46,7 +46,8 @@ class _Graph(nn.Module):
         batch = F.pad(nchw(self.normalise(image)[None]), (0, right, 0, below))
         size = torch.stack([torch.full((), side, dtype=torch.float32) for side in (width, height)])
         numbers = torch.tensor([limits.min_score, limits.floor, limits.iou_threshold]).float()
-        request = Request(size[None], *numbers.unbind(), torch.ones(self.spec.classes).bool())
+        allowed = torch.ones(self.spec.classes, dtype=torch.bool)
+        request = Request(size[None], numbers[0], numbers[1], numbers[2], allowed)
         output = self.network(batch, request, limits.max_detections, self.ops)
 
         boxes = torch.minimum(output.boxes.clamp(min=0), size.repeat(2))

@@ -86,13 +86,13 @@ def whole_image_mask(
 ) -> Mask:
     """A mask from a grid that spans the photo, keeping only the window around cells `inside`."""
     window, extent, borders = [], [], []
-    for cells, side in ((inside.any(1), height), (inside.any(0), width)):
-        used = np.flatnonzero(cells)
+    for axis, (cells, side) in enumerate(zip(grid.shape, (height, width), strict=True)):
+        used = np.flatnonzero(inside.any(1 - axis))
         first, stop = (int(used[0]) - 1, int(used[-1]) + 2) if len(used) else (0, 1)
         window.append(slice(max(first, 0), stop))
         # Resizing repeats the outermost cells, where a Mask would fade to zero.
-        borders.append((int(first < 0), int(stop > len(cells))))
-        extent.append((first * side / len(cells), stop * side / len(cells)))
+        borders.append((int(first < 0), int(stop > cells)))
+        extent.append((first * side / cells, stop * side / cells))
     (top, bottom), (left, right) = extent
     local = np.pad(grid[tuple(window)].astype(np.float32), borders, mode="edge")
     return Mask.from_grid(

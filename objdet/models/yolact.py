@@ -127,7 +127,7 @@ class Yolact(Network):
         def assemble(cells: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
             (prototypes,) = self.protonet(cells)
             logits: Tensor = coefficients @ prototypes.flatten(1, 2).float().transpose(1, 2)
-            masks = logits.sigmoid_().unflatten(2, prototypes.shape[1:3])
+            masks = torch.unflatten(logits.sigmoid_(), 2, prototypes.shape[1:3])
             return masks.mul_(rows[..., None]).mul_(columns[..., None, :])
 
         if dense:

@@ -49,7 +49,7 @@ def corners_around(centre: Tensor, size: Tensor) -> Tensor:
 
 
 def pairwise_iou(first: Tensor, second: Tensor) -> Tensor:
-    """[..., n, m] from [..., n, 4] and [..., m, 4]. Without area it is NaN, which exceeds nothing."""
+    """[..., n, m] from [..., n, 4] and [..., m, 4]. Empty pairs give NaN, which exceeds nothing."""
     ax1, ay1, ax2, ay2 = first.movedim(-1, 0).contiguous()[..., None].unbind()
     bx1, by1, bx2, by2 = second.movedim(-1, 0).contiguous()[..., None, :].unbind()
     width = torch.minimum(ax2, bx2).sub_(torch.maximum(ax1, bx1)).clamp_(min=0)

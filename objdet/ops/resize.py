@@ -127,4 +127,4 @@ class Normaliser(torch.nn.Module):
         mean, std = self.statistics.repeat(1, image.shape[1])
         lines = (image.flip(-1) if self.flip else image).flatten(1)
         lines = lines.float() if out is None else out.flatten(1).copy_(lines)
-        return lines.sub_(mean).div_(std).unflatten(1, (-1, 3))
+        return lines.sub_(mean).div_(std).view_as(image)

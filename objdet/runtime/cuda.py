@@ -119,7 +119,7 @@ def use_kernels(network: Network) -> Ops:
 
 @cache
 def kernels_work(device: torch.device) -> bool:
-    """Only a real launch tells: Triton needs Linux, a C compiler, Python's headers and a new GPU."""
+    """Only a real launch tells: Triton needs Linux, a C compiler, Python's headers, a new GPU."""
     try:
         from objdet.ops.kernels import KERNELS
 

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from objdet.models.base import Network, Output, Request
 from objdet.nn.layers import nchw
@@ -94,8 +95,9 @@ class Engine:
 
 def as_tensor(pixels: NDArray[np.uint8]) -> Tensor:
     """A view, also of a read-only array, about which `from_numpy` warns. It is never written to."""
-    return torch.from_dlpack(pixels)
+    return from_dlpack(pixels)
 
 
 def map_output(output: Output, change: Callable[[Tensor], Tensor]) -> Output:
-    return output._make(None if field is None else change(field) for field in output)
+    fields: list[Any] = [None if field is None else change(field) for field in output]
+    return Output(*fields)

@@ -38,9 +38,8 @@ def _conv(layer: Conv) -> Fused:
 
     def run(x: Tensor, residual: Tensor | None) -> Tensor:
         x = x.contiguous(memory_format=torch.channels_last)
-        output: Tensor
         if residual is None:
-            output = ops._convolution_pointwise(x, weight, bias, *geometry, activation, scalars, "")
+            output: Tensor = ops._convolution_pointwise(x, weight, bias, *geometry, activation, scalars, "")
         else:
             after = None if activation == "none" else activation
             output = ops._convolution_pointwise_.binary(

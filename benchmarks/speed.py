@@ -1,0 +1,140 @@
+"""objdet beside its peers on the CPU, from image files to finished results.
+
+    python -m benchmarks.speed [MODEL ...] [--photos FOLDER] [--calibration FOLDER]
+
+Every contender runs in a process of its own, since a process's luck with memory can change its
+speed by half. The contenders take turns, round after round, and the median round is reported.
+"""
+
+import argparse
+import json
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+HEADLINE = [
+    "detr_resnet50",
+    "mask_rcnn_resnet50_torchvision",
+    "retinanet_resnet50_torchvision",
+    "yolact_resnet101",
+]
+# Each is a function of benchmarks.contenders, and its options.
+CONTENDERS = {
+    "peer": ("peer", {}),
+    "core": ("ours", {"device": "cpu", "backend": "torch"}),
+    "openvino": ("ours", {"device": "cpu", "backend": "openvino"}),
+    "fp32": ("ours", {"device": "cpu", "backend": "torch", "precision": "fp32"}),
+    "exported peer": ("peer", {"exported": True}),
+    "int8": ("ours", {"precision": "int8"}),
+}
+SAMPLES = Path(__file__).parent.parent / "tests" / "reference" / "photos"
+
+
+def measure(job):
+    """Runs in the child. The timed pass sees each photo for the first time."""
+    import torch  # noqa: F401  (Loading is timed beyond importing torch.)
+
+    started = time.perf_counter()
+    from benchmarks import contenders
+
+    build, options = CONTENDERS[job["contender"]]
+    if options.get("precision") == "int8":
+        options = {**options, "calibration": job["calibration"]}
+    run = getattr(contenders, build)(job["model"], job["weights"], **options)
+    load = time.perf_counter() - started
+
+    def timed(photo):
+        started = time.perf_counter()
+        (found,) = run([photo])
+        return time.perf_counter() - started, len(found)
+
+    first, *later = (timed(SAMPLES / "landscape.jpg")[0] for _ in range(3))
+    times, counts = zip(*map(timed, job["photos"]), strict=True)
+    return {
+        "ms": 1000 * sum(times) / len(times),
+        "found": sum(counts) / len(counts),
+        "load": load,
+        "first": first / min(later),
+        "MB": peak_megabytes(),
+    }
+
+
+def peak_megabytes():
+    """Linux's rusage starts from the parent's peak, and its own count does not."""
+    status = Path("/proc/self/status")
+    if status.exists():
+        return int(status.read_text().partition("VmHWM:")[2].split()[0]) / 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
+def in_child(job):
+    command = [sys.executable, "-m", "benchmarks.speed", "--job", json.dumps(job, default=str)]
+    environment = {**os.environ, "HF_HUB_DISABLE_TELEMETRY": "1"}
+    child = subprocess.run(command, capture_output=True, text=True, env=environment)
+    if child.returncode:
+        sys.exit(child.stderr)
+    return json.loads(child.stdout.splitlines()[-1])
+
+
+def compare(model, contenders, photos, options):
+    """Each contender's median figures, and the range of its times."""
+    from benchmarks.weights import weights_for
+
+    weights = weights_for(model, options.work)
+    job = {"model": model, "weights": weights, "photos": photos, "calibration": options.calibration}
+    rounds = [
+        {name: in_child({**job, "contender": name}) for name in contenders}
+        for _ in range(options.rounds)
+    ]
+    return {
+        name: {key: median(each[name][key] for each in rounds) for key in rounds[0][name]}
+        | {"range": [pick(each[name]["ms"] for each in rounds) for pick in (min, max)]}
+        for name in contenders
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=HEADLINE)
+    parser.add_argument("--photos", type=Path, default=SAMPLES)
+    parser.add_argument("--count", type=int, default=6, help="how many of the photos to time")
+    parser.add_argument("--calibration", type=Path, default=SAMPLES)
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--work", type=Path, help="keeps the seeded weights between runs")
+    parser.add_argument("--save", type=Path, help="merge the figures into this JSON file")
+    parser.add_argument("--job", type=json.loads, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.job:
+        print(json.dumps(measure(options.job)))
+        return
+
+    photos = sorted(options.photos.glob("*.jpg"))
+    photos = photos[:: max(1, len(photos) // options.count)][: options.count]
+    print("| Model | Run by | ms | Range | Speed-up | Found | Load, s | First call | Peak MB |")
+    print("|---|---|--:|--:|--:|--:|--:|--:|--:|")
+    with tempfile.TemporaryDirectory() as scratch:
+        options.work = options.work or Path(scratch)
+        for model in options.models:
+            figures = compare(model, options.contenders, photos, options)
+            base = next(iter(figures.values()))["ms"]
+            for name, row in figures.items():
+                print(
+                    f"| {model} | {name} | {row['ms']:.0f} | {row['range'][0]:.0f} to "
+                    f"{row['range'][1]:.0f} | {base / row['ms']:.2f}x | {row['found']:.0f} | "
+                    f"{row['load']:.2f} | {row['first']:.2f}x | {row['MB']:.0f} |",
+                    flush=True,
+                )
+            if options.save:
+                saved = json.loads(options.save.read_text()) if options.save.exists() else {}
+                saved[model] = {name: round(row["ms"]) for name, row in figures.items()}
+                options.save.write_text(json.dumps(saved, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
