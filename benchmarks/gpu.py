@@ -95,7 +95,9 @@ def time_model(name, folder, options):
         calls = {who: partial(run, [PHOTO] * batch) for who, run in runs.items()}
         seconds = side_by_side(calls, device, options.repeats)
         own = seconds["objdet"]
-        ratios = [f"{seconds[who] / own:.1f}x" if who in seconds else "" for who in ("peer", "autocast")]
+        ratios = [
+            f"{seconds[who] / own:.1f}x" if who in seconds else "" for who in ("peer", "autocast")
+        ]
         print(f"| {name} | {batch} | {own * 1000:.1f} | {batch / own:.0f} | {' | '.join(ratios)} |")
 
 
@@ -103,7 +105,7 @@ def time_postprocessing(options, batch=16):
     """RetinaNet's selection, decoding and NMS on 800 x 1088 images, both ways."""
     device, spec = options.device, find_model("retinanet_resnet50_mmdet").spec.network
     maps = [torch.empty(1, -(-800 // int(s)), -(-1088 // int(s)), 1) for s in spec.anchors.strides]
-    grid = AnchorGrid(spec.anchors).to(device)(torch.empty(1, 3, 800, 1088), maps)
+    grid = AnchorGrid(spec.anchors).to(device)(torch.empty(1, 800, 1088, 3), maps)
     counts = [level.rows * level.columns * level.per_cell for level in grid.levels]
     rng = torch.Generator(device).manual_seed(0)
     tables = [torch.randn(batch, n, 80, device=device, generator=rng) - 6.5 for n in counts]
@@ -130,7 +132,9 @@ def time_postprocessing(options, batch=16):
                 scores, best = scores[entries].topk(min(1000, len(entries)))
                 rows, classes = entries[best] // 80 + first, entries[best] % 80
                 boxes = coder.decode_single(deltas[image, rows], anchors[rows])
-                levels.append((torchvision.ops.clip_boxes_to_image(boxes, (800, 1088)), scores, classes))
+                levels.append(
+                    (torchvision.ops.clip_boxes_to_image(boxes, (800, 1088)), scores, classes)
+                )
             boxes, scores, classes = map(torch.cat, zip(*levels, strict=True))
             kept = torchvision.ops.batched_nms(boxes, scores, classes, 0.5)[:100]
         return scores[kept]

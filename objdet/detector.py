@@ -41,14 +41,15 @@ class Options(TypedDict, total=False):
 class Detector:
     """A loaded model. Threads may share one, and it can be pickled, weights included.
 
-    `device`, `precision` and `backend` say what was chosen, and `thresholds` holds the defaults.
+    `device`, `precision` and `backend` say what was chosen, and `requested` what was asked for.
+    `thresholds` holds the defaults, and `parts` the model as data.
     """
 
     def __init__(
         self, parts: ModelParts, target: Target, thresholds: Thresholds | None = None
     ) -> None:
-        chosen = target.settle()
-        self.parts, self._target = parts, target
+        chosen = target.settle(parts.spec)
+        self.parts, self.requested = parts, target
         self._pipeline = Pipeline(parts, chosen)
         self.name, self.labels = parts.name, parts.labels
         self.device, self.precision, self.backend = chosen.device, chosen.precision, chosen.backend
@@ -156,7 +157,7 @@ class Detector:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Each "auto" is settled anew, since the other end may have other hardware.
-        return Detector, (self.parts, self._target, self.thresholds)
+        return Detector, (self.parts, self.requested, self.thresholds)
 
     def _settings(
         self,

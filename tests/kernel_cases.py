@@ -76,7 +76,7 @@ def decoding(name, device="cpu", slots=200):
         maps = [
             torch.empty(2, -(-150 // int(s)), -(-250 // int(s)), 1) for s in anchors.spec.strides
         ]
-        references = anchors(torch.empty(2, 3, 150, 250), maps)
+        references = anchors(torch.empty(2, 150, 250, 3), maps)
         last = references.levels[-1]
         count = last.first_anchor + last.rows * last.columns * last.per_cell
     rows = torch.randint(0, count, (2, slots), generator=rng)

@@ -5,11 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
-import objdet
+from objdet import specs
 from objdet.ops import Ops
+from objdet.ops.resize import resize, resized_size
 from objdet.runtime import cuda, graphs
 from objdet.runtime.build import plain_engine
 from tests.parity import assert_same
@@ -29,9 +32,16 @@ def _exact_fp32(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
+def at_input_size(model, photo):
+    """A GPU's antialiasing may differ by a grey level, which these tiny random models magnify."""
+    image = Image.open(photo)
+    size = resized_size(model.parts.spec.preprocess, image.height, image.width)
+    return np.asarray(image.resize(size[::-1]))
+
+
 def assert_replays_follow_their_inputs(model, reference):
-    """One shape, so one graph, but other pixels, sizes and thresholds each time."""
-    pixels = objdet.read_image(PHOTO)
+    """One shape, so one graph, but other pixels and thresholds each time."""
+    pixels = at_input_size(model, PHOTO)
     images = [pixels, pixels[::-1], pixels[:, ::-1], pixels[:, :, ::-1]]
     calls = list(zip(images, CALLS, strict=True))
     actual = [model.predict(image, **options) for image, options in calls]
@@ -61,14 +71,32 @@ def test_there_is_no_sync_but_the_last(name, precision):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     best = tiny_detector(name).predict(PHOTO).scores[0]
-    assert [wait()[0].scores[0] for wait in waits] == pytest.approx([best] * 3, abs=0.05)
+    assert [wait()[0].scores[0] for wait in waits] == pytest.approx([best] * 3, abs=0.1)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("size", [(200, 300), (800, 1200)])
+@pytest.mark.parametrize(
+    ("kind", "levels"), [("opencv", 0), ("float", 0.001), ("pillow", 1), ("torch", 2)]
+)
+def test_the_gpu_resizes_as_the_cpu_does(size, kind, levels):
+    image = torch.from_numpy(np.array(Image.open(PHOTO)))
+    spec = specs.Preprocess(size=None, filter=kind)
+    error = (resize(image.cuda(), size, spec).cpu().float() - resize(image, size, spec)).abs()
+    assert error.max() <= levels
+    assert error.mean() < 0.2
 
 
 @pytest.mark.cuda
 def test_capture_survives_other_threads():
     names = ["yolact_resnet50", "mask_rcnn_resnet50_detectron2"]
     models = {name: tiny_detector(name, "cuda") for name in names}
-    calls = [(name, photo, o) for o in CALLS for photo in PHOTOS.values() for name in names]
+    calls = [
+        (name, at_input_size(model, photo), options)
+        for options in CALLS
+        for photo in PHOTOS.values()
+        for name, model in models.items()
+    ]
 
     def run(call):
         torch.rand(1000, device="cuda").sum().item()

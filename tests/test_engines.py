@@ -73,6 +73,18 @@ def test_prototypes_under_a_box_equal_those_of_the_whole_image(corner):
     assert seen[1] < seen[0]
 
 
+@pytest.mark.parametrize("size", [(37, 50), (400, 600)])
+def test_a_yolact_mask_is_its_grid_resized_to_the_photo(size):
+    model, (height, width) = tiny_detector("yolact_resnet50"), size
+    pixels = objdet.read_image(PHOTO)[:height, :width].copy()
+    engine, settings = model._pipeline.engine, model._settings(0.1, max_detections=60)
+    grids = engine.submit([engine.prepare(pixels)], settings)().masks
+    expected = torch.nn.functional.interpolate(grids, size, mode="bilinear")[0] > 0.5
+    masks = model.predict(pixels, min_score=0.1, max_detections=60).masks
+    assert expected.any()
+    assert (np.stack([mask.to_numpy() for mask in masks]) != expected.numpy()).sum() <= 5
+
+
 class NoSyncs(TorchDispatchMode):
     """Fails on what would make a GPU wait for the host, or the host for a GPU."""
 

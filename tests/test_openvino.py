@@ -24,8 +24,13 @@ def cache(tmp_path, monkeypatch):
 
 
 def test_auto_takes_it_where_it_pays():
-    assert Target("cpu").settle().backend == ("openvino" if is_x86() else "torch")
-    assert Target("cpu", "fp16").settle().backend == "torch"
+    def chosen(name, precision="auto"):
+        return Target("cpu", precision).settle(tiny_parts(name).spec).backend
+
+    assert chosen("detr_resnet50") == ("openvino" if is_x86() else "torch")
+    assert {chosen("detr_resnet50", "fp16"), chosen(NAME), chosen("yolact_plus_resnet50")} == {
+        "torch"
+    }
 
 
 def test_batches_threads_and_mixed_sizes_agree_with_torch():
@@ -65,7 +70,7 @@ def test_int8_is_close_and_quiet(name, cache, capfd):
     def finest_level(detector):
         engine = detector._pipeline.engine
         images = engine.collate([engine.prepare(objdet.read_image(PHOTO))])
-        return engine.network.body(images.permute(0, 3, 1, 2))[0].float()
+        return engine.network.body(images)[0].float()
 
     expected = finest_level(tiny_detector(name))
     assert 0 < (finest_level(model) - expected).norm() / expected.norm() < 0.1

@@ -85,7 +85,9 @@ def test_anchors_agree_with_torchvision():
     spec = specs.Anchors(
         strides=(8, 64), sizes=sizes, outer_loop="ratio", spacing="floor", whole_corners=True
     )
-    grid = AnchorGrid(spec)(images, [level.permute(0, 2, 3, 1) for level in maps])
+    grid = AnchorGrid(spec)(
+        images.permute(0, 2, 3, 1), [level.permute(0, 2, 3, 1) for level in maps]
+    )
     centre, size, _ = anchors_at(grid, torch.arange(len(expected)))
     assert torch.equal(torch.cat([centre - size / 2, centre + size / 2], 1), expected)
 

@@ -22,7 +22,6 @@ pytest.importorskip("ray.data")
 ray = pytest.importorskip("ray")
 psutil = pytest.importorskip("psutil")
 
-pytestmark = pytest.mark.xdist_group("ray")
 OPTIONS = {"batch_size": 1, "max_detections": 3}
 
 
@@ -95,7 +94,7 @@ def test_two_workers_give_the_same_rows_though_one_is_killed(tmp_path, monkeypat
 
 
 class Crashing(StandIn):
-    _target = SimpleNamespace(device="cpu")
+    requested = SimpleNamespace(device="cpu")
 
     def predict(self, image):
         os._exit(1)

@@ -189,10 +189,14 @@ def download(
 ) -> None:
     """Fetch weights for use offline, and print where they are."""
     from objdet.checkpoints.download import fetch
-    from objdet.manifest import DEFAULT_MODEL, find_model
+    from objdet.checkpoints.repositories import fetch_repository
+    from objdet.manifest import DEFAULT_MODEL, HubFile, find_model
 
     for entry in [find_model(name) for name in names or [DEFAULT_MODEL]]:
-        print(fetch(entry))
+        if entry.spec is None and isinstance(entry.source, HubFile):
+            print(fetch_repository(entry.source.repo))
+        else:
+            print(fetch(entry))
 
 
 @app.command()

@@ -20,7 +20,6 @@ from objdet.detector import Detector
 from objdet.errors import ObjdetError, import_extra
 from objdet.export.operators import OPSET, onnx_ops
 from objdet.models.base import Request
-from objdet.nn.layers import nchw
 from objdet.ops.resize import resized_size
 from objdet.options import choose_thresholds
 from objdet.runtime.build import plain_engine
@@ -43,7 +42,7 @@ class _Graph(nn.Module):
         height, width, _ = image.shape
         step, limits = self.spec.preprocess.pad_to, self.thresholds
         right, below = ((side + step - 1) // step * step - side for side in (width, height))
-        batch = F.pad(nchw(self.normalise(image)[None]), (0, right, 0, below))
+        batch = F.pad(self.normalise(image)[None], (0, 0, 0, right, 0, below))
         size = torch.stack([torch.full((), side, dtype=torch.float32) for side in (width, height)])
         numbers = torch.tensor([limits.min_score, limits.floor, limits.iou_threshold]).float()
         allowed = torch.ones(self.spec.classes, dtype=torch.bool)

@@ -61,7 +61,7 @@ class Network(nn.Module):
         self.load_state_dict(weights, assign=True)
 
     def forward(self, images: Tensor, request: Request, limit: int, ops: Ops) -> Output:
-        """At most `limit` detections in each of the normalised NCHW `images`."""
+        """At most `limit` detections in each of the normalised NHWC `images`."""
         raise NotImplementedError
 
     def place_mask(self, grid: Floats, box: Floats, width: int, height: int) -> Mask:
@@ -82,19 +82,22 @@ def select_per_level(
 
 
 def whole_image_mask(
-    grid: Floats, width: int, height: int, threshold: float, inside: NDArray[np.bool_]
+    grid: Floats, cells: Sequence[int], width: int, height: int, threshold: float
 ) -> Mask:
-    """A mask from a grid that spans the photo, keeping only the window around cells `inside`."""
+    """A mask from a grid that spans the photo, with foreground only in `cells`: x1, y1, x2, y2."""
     window, extent, borders = [], [], []
-    for axis, (cells, side) in enumerate(zip(grid.shape, (height, width), strict=True)):
-        used = np.flatnonzero(inside.any(1 - axis))
-        first, stop = (int(used[0]) - 1, int(used[-1]) + 2) if len(used) else (0, 1)
+    spans = cells[1::2], cells[::2]
+    for count, side, span in zip(grid.shape, (height, width), spans, strict=True):
+        first, last = (min(max(cell, 0), count - 1) for cell in span)
+        first, stop = first - 1, last + 2
         window.append(slice(max(first, 0), stop))
         # Resizing repeats the outermost cells, where a Mask would fade to zero.
-        borders.append((int(first < 0), int(stop > cells)))
-        extent.append((first * side / cells, stop * side / cells))
+        borders.append((int(first < 0), int(stop > count)))
+        extent.append((first * side / count, stop * side / count))
     (top, bottom), (left, right) = extent
-    local = np.pad(grid[tuple(window)].astype(np.float32), borders, mode="edge")
+    local = grid[tuple(window)].astype(np.float32)
+    if any(map(any, borders)):
+        local = np.pad(local, borders, mode="edge")
     return Mask.from_grid(
         local, (left, top, right, bottom), width=width, height=height, threshold=threshold
     )

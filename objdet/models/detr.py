@@ -5,22 +5,26 @@ from torch import Tensor, nn
 
 from objdet import specs
 from objdet.models.base import Network, Output, Request, peak_of
-from objdet.nn.layers import Conv, Layer, LayerNorm, Linear, Stage, nhwc
+from objdet.nn.layers import Conv, Layer, LayerNorm, Linear, Stage, nchw, nhwc
 from objdet.nn.resnet import ResNet
 from objdet.nn.transformer import Block, sine_positions
 from objdet.ops import Ops
 from objdet.ops.boxes import corners_around
 from objdet.ops.candidates import Picks, take_rows
 
+_STRIDE = 32
+
 
 class Body(Stage):
+    """Returns a token for each cell, in fp32 like the rest of the residual stream."""
+
     def __init__(self, spec: specs.Detr) -> None:
         super().__init__()
         self.trunk = ResNet(spec.trunk, first_stage=3)
         self.projection = Conv(self.trunk.channels[-1], spec.width, 1)
 
     def forward(self, images: Tensor) -> tuple[Tensor]:
-        return (nhwc(self.projection(self.trunk(images)[-1])),)
+        return (nhwc(self.projection(self.trunk(nchw(images))[-1])).flatten(1, 2).float(),)
 
 
 class Encoder(Stage):
@@ -73,16 +77,17 @@ class Detr(Network):
     def __init__(self, model: specs.ModelSpec) -> None:
         super().__init__(model)
         assert isinstance(model.network, specs.Detr)
+        self.width = model.network.width
         self.body = Body(model.network)
         self.encoder = Encoder(model.network)
         self.decoder = Decoder(model.network, self.softmax_width)
 
     def forward(self, images: Tensor, request: Request, limit: int, ops: Ops) -> Output:
-        (features,) = self.body(images)
-        _, rows, columns, width = features.shape
-        positions = sine_positions(rows, columns, width, images.device)
-        (memory,) = self.encoder(features.flatten(1, 2).float(), positions)
-        logits, shares = self.decoder(memory.float(), positions)
+        rows, columns = ((side + _STRIDE - 1) // _STRIDE for side in images.shape[1:3])
+        positions = sine_positions(rows, columns, self.width, images.device)
+        (tokens,) = self.body(images)
+        (memory,) = self.encoder(tokens, positions)
+        logits, shares = self.decoder(memory, positions)
         picks = best_class_per_query(logits.softmax(-1)[..., : self.classes], request, limit, ops)
         boxes = query_boxes(shares, picks, request)
         return Output(peak_of(logits, shares), boxes, picks.scores, picks.classes)

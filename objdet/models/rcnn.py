@@ -34,7 +34,7 @@ class Body(Stage):
         self.deltas = Conv(spec.proposals.convs[-1], per_cell * 4, 1)
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        levels = self.fpn(self.trunk(images))
+        levels = self.fpn(self.trunk(nchw(images)))
         hidden = [self.tower(level) for level in levels]
         return tuple(map(nhwc, [*levels, *map(self.objectness, hidden), *map(self.deltas, hidden)]))
 

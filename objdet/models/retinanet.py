@@ -5,7 +5,7 @@ from torch import Tensor
 from objdet import specs
 from objdet.models.base import Network, Output, Request, peak_of, select_per_level
 from objdet.nn.fpn import FPN
-from objdet.nn.layers import Conv, Stage, conv_stack, nhwc
+from objdet.nn.layers import Conv, Stage, conv_stack, nchw, nhwc
 from objdet.nn.resnet import ResNet
 from objdet.nn.tower import Tower, by_anchor
 from objdet.ops import Ops
@@ -24,7 +24,7 @@ class Body(Stage):
         self.classifier = Conv(width, per_cell * classes, 3).per_class(per_cell)
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        levels = self.fpn(self.trunk(images))
+        levels = self.fpn(self.trunk(nchw(images)))
         logits = [self.classifier(self.tower(level)) for level in levels]
         return tuple(map(nhwc, levels + logits))
 

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from objdet import specs
 from objdet.models.base import Network, Output, Request, peak_of, select_per_level
-from objdet.nn.layers import Conv, Stage, nhwc
+from objdet.nn.layers import Conv, Stage, nchw, nhwc
 from objdet.nn.tower import by_anchor
 from objdet.nn.vgg import SsdVgg
 from objdet.ops import Ops
@@ -17,7 +17,7 @@ from objdet.ops.candidates import take_rows
 class Body(Stage):
     """Returns each level's class logits, then each level's deltas."""
 
-    input_shapes = ((-1, 3, 300, 300),)
+    input_shapes = ((-1, 300, 300, 3),)
 
     def __init__(self, per_cell: Sequence[int], softmax_width: int) -> None:
         super().__init__()
@@ -30,7 +30,7 @@ class Body(Stage):
         self.deltas = nn.ModuleList(Conv(inputs, anchors * 4, 3) for inputs, anchors in levels)
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        heads = zip([*self.classifiers, *self.deltas], self.trunk(images) * 2, strict=True)
+        heads = zip([*self.classifiers, *self.deltas], self.trunk(nchw(images)) * 2, strict=True)
         return tuple(nhwc(head(level)) for head, level in heads)
 
 

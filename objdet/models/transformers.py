@@ -2,8 +2,10 @@
 
 import json
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +15,7 @@ from objdet.masks import Mask
 from objdet.models.base import Floats, Network, Output, Request, peak_of, whole_image_mask
 from objdet.models.detr import best_class_per_query, query_boxes
 from objdet.nn.foreign import adapt
+from objdet.nn.layers import nchw
 from objdet.ops import Ops
 from objdet.ops.candidates import take_rows
 from objdet.ops.resize import padded_size, resized_size
@@ -41,6 +44,14 @@ def build_config(text: str) -> Any:
     return CONFIG_MAPPING[kind].from_dict(settings)
 
 
+def _last_masks(head: Any, maps: Tensor, queries: Any, size: Any, skip_blocks: bool = False) -> Any:
+    """RF-DETR makes masks for every decoder layer, and only training reads any but the last."""
+    if skip_blocks:
+        return None
+    *earlier, last = queries
+    return head(maps, [*(layer[:, :1] for layer in earlier), last], size)
+
+
 class Transformers(Network):
     # Its decoders make tensors on the host, which a CUDA graph cannot hold.
     replayable = False
@@ -63,6 +74,8 @@ class Transformers(Network):
         own = self.state_dict()
         super().load({key: tensor.to(own[key].dtype) for key, tensor in weights.items()})
         self.eval().requires_grad_(False)
+        if self.has_masks:
+            self.wrapped.segmentation_head = partial(_last_masks, self.wrapped.segmentation_head)
         fixed = isinstance(self.preprocess.size, specs.Stretch) or self.preprocess.canvas != (1, 1)
         size = padded_size(self.preprocess, resized_size(self.preprocess, _PROBE_SIDE, _PROBE_SIDE))
         noise = torch.randn(1, 3, *size, generator=torch.Generator().manual_seed(0)).float()
@@ -78,10 +91,10 @@ class Transformers(Network):
     def forward(self, images: Tensor, request: Request, limit: int, ops: Ops) -> Output:
         padding = {}
         if self.preprocess.canvas != (1, 1) and self.wrapped.config.model_type != "yolos":
-            rows, columns = (torch.arange(side, device=images.device) for side in images.shape[2:])
+            rows, columns = (torch.arange(side, device=images.device) for side in images.shape[1:3])
             widths, heights = request.sizes.T[..., None, None]
             padding["pixel_mask"] = ((rows[:, None] < heights) & (columns < widths)).long()
-        found = self.wrapped(pixel_values=images, **padding)
+        found = self.wrapped(pixel_values=nchw(images), **padding)
 
         if self.spec.activation == "softmax":
             scores = found.logits.softmax(-1)[..., self.outputs]
@@ -98,4 +111,7 @@ class Transformers(Network):
         return Output(peak_of(*activations), boxes, picks.scores, picks.classes, masks)
 
     def place_mask(self, grid: Floats, box: Floats, width: int, height: int) -> Mask:
-        return whole_image_mask(grid, width, height, _JUST_ABOVE_ZERO, inside=grid > 0)
+        inside = grid.astype(np.float32) > 0
+        columns, rows = (np.flatnonzero(inside.any(axis)).tolist() or [0] for axis in (0, 1))
+        cells = columns[0], rows[0], columns[-1], rows[-1]
+        return whole_image_mask(grid, cells, width, height, _JUST_ABOVE_ZERO)

@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -40,7 +41,7 @@ class Body(Stage):
         self.classifier.per_class(per_cell, background=True)
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        levels = self.fpn(self.trunk(images))
+        levels = self.fpn(self.trunk(nchw(images)))
         features = [self.shared(level) for level in levels]
         return tuple(map(nhwc, [levels[0], *features, *map(self.classifier, features)]))
 
@@ -141,7 +142,9 @@ class Yolact(Network):
         return masks
 
     def place_mask(self, grid: Floats, box: Floats, width: int, height: int) -> Mask:
-        return whole_image_mask(grid, width, height, 0.5, inside=grid >= 0.5)
+        corners = box / (width, height, width, height) * (grid.shape[::-1] * 2)
+        cells = (corners + np.array([-1, -1, 1, 1])).clip(0, max(grid.shape)).astype(int).tolist()
+        return whole_image_mask(grid, cells, width, height, 0.5)
 
 
 def _window(covered: Tensor) -> tuple[int, int]:

@@ -8,7 +8,7 @@ from objdet import specs
 from objdet.errors import ObjdetError
 from objdet.models.base import Network, Output, Request, peak_of
 from objdet.nn.darknet import Darknet19, unit
-from objdet.nn.layers import Conv, Stage, nhwc
+from objdet.nn.layers import Conv, Stage, nchw, nhwc
 from objdet.nn.tower import by_anchor
 from objdet.ops import Ops
 from objdet.ops.anchors import AnchorGrid
@@ -30,7 +30,7 @@ class Body(Stage):
         self.deltas = Conv(512, per_cell * 4, 1)
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        pools = [self.squeeze(self.trunk(images))]
+        pools = [self.squeeze(self.trunk(nchw(images)))]
         for _ in range(3):
             pools.append(F.max_pool2d(pools[-1], 5, stride=1, padding=2))
         x = self.merge(torch.cat(pools, dim=1))

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from objdet.nn.layers import Affine, Conv, Layer, Linear, Stage
+from objdet.nn.layers import Affine, Conv, Layer, Linear, Stage, nchw, nhwc
 
 # The heavy parts that tolerate 16 bits. Decoders, which refine coordinates, do not.
 _STAGES = r"Backbone|FeatureListNet|HybridEncoder|ScaleProjector|SegmentationBlock|YolosLayer"
@@ -23,7 +23,7 @@ _REPLAYABLE = r"ResNetBackbone|HGNetV2Backbone|RfDetrDinov2Backbone"
 
 @dataclass(frozen=True)
 class _Nest:
-    """A nested value with holes where its tensors were."""
+    """A nested value with holes where its tensors were. Outside it, maps are NHWC."""
 
     tree: pytree.TreeSpec
     leaves: list[Any]
@@ -36,12 +36,18 @@ class _Nest:
         return _Nest(tree, holes, [list(tensor.shape) for tensor in _tensors(value)])
 
     def fill(self, tensors: Iterator[Tensor]) -> Any:
-        leaves = [next(tensors) if leaf is Tensor else leaf for leaf in self.leaves]
+        leaves = [
+            _arranged(next(tensors), nchw) if leaf is Tensor else leaf for leaf in self.leaves
+        ]
         return pytree.tree_unflatten(leaves, self.tree)
 
 
 def _tensors(value: Any) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
+    return [_arranged(leaf, nhwc) for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def _arranged(tensor: Tensor, layout: Callable[[Tensor], Tensor]) -> Tensor:
+    return layout(tensor) if tensor.ndim == 4 else tensor
 
 
 class _ForeignStage(Stage):
@@ -49,13 +55,10 @@ class _ForeignStage(Stage):
         super().__init__()
         self.module, self.arguments = module, arguments
         self.replayable = bool(re.search(_REPLAYABLE, type(module).__name__))
-        self.input_shapes = []
-        for shape in arguments.shapes:
-            channels = 1 if len(shape) == 4 else len(shape) - 1
-            fixed = [axis == channels or (fixed_size and axis > 0) for axis in range(len(shape))]
-            self.input_shapes.append(
-                [s if keep else -1 for s, keep in zip(shape, fixed, strict=True)]
-            )
+        self.input_shapes = [
+            [-1, *(side if fixed_size else -1 for side in sides), channels]
+            for _, *sides, channels in arguments.shapes
+        ]
 
     def example_shapes(self) -> list[list[int]]:
         return self.arguments.shapes

@@ -159,11 +159,12 @@ class LayerNorm(Layer):
 class Stage(nn.Module):
     """A dense part of a network, which a backend may compile and replace as a whole.
 
-    It maps tensors to a tuple of tensors. `input_shapes` has -1 for each size that varies. Only a
-    `quantisable` stage may run in int8, and only a `replayable` one as a CUDA graph.
+    It maps tensors to a tuple of tensors; maps are NHWC on both sides. `input_shapes` has -1 for
+    each size that varies. Only a `quantisable` stage may run in int8, and only a `replayable` one
+    as a CUDA graph.
     """
 
-    input_shapes: Sequence[Sequence[int]] = [(-1, 3, -1, -1)]
+    input_shapes: Sequence[Sequence[int]] = [(-1, -1, -1, 3)]
     quantisable = True
     replayable = True
 

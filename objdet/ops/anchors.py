@@ -43,8 +43,8 @@ class AnchorGrid(nn.Module):
         self.register_buffer("shapes", shapes, persistent=False)
 
     def forward(self, images: Tensor, maps: Sequence[Tensor]) -> Grid:
-        """The grid under [batch, rows, columns, channels] `maps` of NCHW `images`."""
-        height, width = images.shape[2:]
+        """The grid under the `maps` of `images`, all NHWC."""
+        height, width = images.shape[1:3]
         levels = []
         first_anchor = first_shape = 0
         for level, stride, per_cell in zip(maps, self.spec.strides, self.per_cell, strict=True):

@@ -36,11 +36,12 @@ def build_engine(parts: ModelParts, target: Target) -> Engine:
     for layer in network.modules():
         if not isinstance(layer, Layer):
             continue
-        _narrow(layer, torch.float32 if layer.precise else dtype)
-        fusable = device.type == "cpu" and onednn.supports(layer.weight.dtype)
+        own = torch.float32 if layer.precise else dtype
+        fusable = device.type == "cpu" and onednn.supports(own)
         if fusable and isinstance(layer, Affine) and not layer.exposed:
-            layer.fused = onednn.fuse(layer)
+            layer.fused = onednn.fuse(layer, own)
             layer.weight = layer.weight.to("meta")
+        _narrow(layer, own)
     if device.type != "cuda":
         return engine
 

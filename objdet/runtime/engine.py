@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from objdet.models.base import Network, Output, Request
-from objdet.nn.layers import nchw
 from objdet.ops import Ops
 from objdet.ops.resize import Normaliser, Size, padded_size, resize, resized_size
 from objdet.specs import Preprocess, Thresholds
@@ -87,9 +86,7 @@ class Engine:
         return out
 
     def forward(self, images: Tensor, packed: Tensor, limit: int, ops: Ops) -> Output:
-        output: Output = self.network(
-            nchw(images), unpack(packed, self.network.classes), limit, ops
-        )
+        output: Output = self.network(images, unpack(packed, self.network.classes), limit, ops)
         return output
 
 

@@ -4,6 +4,7 @@ These are the operators that torch.compile emits, without its time to compile.
 """
 
 from collections.abc import Callable
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -22,38 +23,58 @@ def supports(dtype: torch.dtype) -> bool:
     return dtype == torch.float32
 
 
-def fuse(layer: Affine) -> Fused:
-    """The layer's whole forward. It holds its own copy of the weight."""
-    return _conv(layer) if isinstance(layer, Conv) else _linear(layer)
+def fuse(layer: Affine, dtype: torch.dtype) -> Fused:
+    """The layer's whole forward in `dtype`, from its fp32 tensors."""
+    return _FusedConv(layer, dtype) if isinstance(layer, Conv) else _fused_linear(layer, dtype)
 
 
-def _conv(layer: Conv) -> Fused:
-    ops = torch.ops.mkldnn
-    geometry = ([layer.padding] * 2, [layer.stride] * 2, [layer.dilation] * 2, layer.groups)
-    # Without a size, oneDNN packs for a layout that it then has to undo in every call.
-    typical_input = [1, layer.weight.shape[1] * layer.groups, 64, 64]
-    weight = ops._reorder_convolution_weight(layer.weight, *geometry, typical_input)
-    bias, activation = layer.bias, layer.activation
-    scalars = [LEAKY_SLOPE] if activation == "leaky_relu" else []
+class _FusedConv:
+    def __init__(self, layer: Conv, dtype: torch.dtype) -> None:
+        self.weight, self.bias = layer.weight, layer.bias.to(dtype)
+        self.geometry = (
+            *((n, n) for n in (layer.padding, layer.stride, layer.dilation)),
+            layer.groups,
+        )
+        self.activation = layer.activation
+        self.scalars = [LEAKY_SLOPE] if layer.activation == "leaky_relu" else []
+        self.packed: dict[bytes, Tensor] = {}
 
-    def run(x: Tensor, residual: Tensor | None) -> Tensor:
+    def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        ops = torch.ops.mkldnn
         x = x.contiguous(memory_format=torch.channels_last)
+        arguments = (x, self._weight_for(x.shape), self.bias, *self.geometry)
         if residual is None:
-            output: Tensor = ops._convolution_pointwise(x, weight, bias, *geometry, activation, scalars, "")
-        else:
-            after = None if activation == "none" else activation
-            output = ops._convolution_pointwise_.binary(
-                residual, x, weight, bias, *geometry, "add", None, after, scalars, None
+            output: Tensor = ops._convolution_pointwise(
+                *arguments, self.activation, self.scalars, ""
             )
+            return output
+        after = None if self.activation == "none" else self.activation
+        output = ops._convolution_pointwise_.binary(
+            residual, *arguments, "add", None, after, [], None
+        )
         return output
 
-    return run
+    def _weight_for(self, shape: torch.Size) -> Tensor:
+        """oneDNN's layout varies with the input's size, and the wrong one is slow to convert."""
+        known = _layout_of(self.weight.shape, self.bias.dtype, self.geometry, shape)
+        if not known or known[0] not in self.packed:
+            plain = self.weight.to(self.bias.dtype, memory_format=torch.channels_last)
+            packed = torch.ops.mkldnn._reorder_convolution_weight(plain, *self.geometry, shape)
+            known[:] = [torch.ops.mkldnn._get_mkldnn_serialized_md(packed).numpy().tobytes()]
+            self.packed.setdefault(known[0], packed)
+        return self.packed[known[0]]
 
 
-def _linear(layer: Affine) -> Fused:
+@lru_cache(maxsize=8192)
+def _layout_of(*_: object) -> list[bytes]:
+    """A place for one kind of call's layout, which only packing reveals. Like layers share it."""
+    return []
+
+
+def _fused_linear(layer: Affine, dtype: torch.dtype) -> Fused:
     ops = torch.ops.mkldnn
-    weight = ops._reorder_linear_weight(layer.weight, 1000)
-    bias, activation = layer.bias, layer.activation
+    weight = ops._reorder_linear_weight(layer.weight.to(dtype), 1000)
+    bias, activation = layer.bias.to(dtype), layer.activation
 
     def run(x: Tensor, residual: Tensor | None) -> Tensor:
         assert residual is None

@@ -1,5 +1,6 @@
 """Running a network's stages with OpenVINO. Sizes stay dynamic, so no shape needs a compile."""
 
+import ctypes
 import hashlib
 import os
 import sys
@@ -17,10 +18,13 @@ from torch import Tensor, nn
 from objdet.cache import cache_dir
 from objdet.checkpoints.parts import ModelParts
 from objdet.errors import import_extra
-from objdet.nn.layers import Layer, Stage, nchw, nhwc, stages_of
+from objdet.nn.layers import Layer, Stage, stages_of
 from objdet.runtime.calibration import calibration_images, stage_inputs
 from objdet.runtime.engine import Engine
 from objdet.runtime.fingerprint import fingerprint
+
+_OPENMP_PAUSE = getattr(ctypes.pythonapi, "omp_pause_resource_all", None)
+_SOFTLY = 1
 
 
 @cache
@@ -33,24 +37,20 @@ def import_quietly(module: str) -> Any:
 class CompiledStage(nn.Module):
     """Stands in for a `Stage`. Its outputs are valid until its next call."""
 
-    def __init__(self, model: Any, bf16: bool, takes_images: bool) -> None:
+    def __init__(self, model: Any, bf16: bool) -> None:
         super().__init__()
         ov = import_quietly("openvino")
-        self.takes_images = takes_images
-        self.bf16 = bf16
-        if bf16:
-            # Pyramid levels are large, and widening them would be most of their cost.
-            ports = ov.preprocess.PrePostProcessor(model)
-            for index, output in enumerate(model.outputs):
-                if len(output.get_partial_shape()) == 4:
-                    ports.output(index).tensor().set_element_type(ov.Type.bf16)
-            if not takes_images and len(model.input(0).get_partial_shape()) == 4:
-                ports.input(0).tensor().set_element_type(ov.Type.bf16)
-            model = ports.build()
+        ports = ov.preprocess.PrePostProcessor(model)
+        for side, ends in ((ports.input, model.inputs), (ports.output, model.outputs)):
+            for index, port in enumerate(ends):
+                # Maps are large, and widening them would be much of their cost.
+                if bf16 and len(port.get_partial_shape()) == 4:
+                    side(index).tensor().set_element_type(ov.Type.bf16)
+        model = ports.build()
         settings = {
             "INFERENCE_PRECISION_HINT": "bf16" if bf16 else "f32",
             "INFERENCE_NUM_THREADS": torch.get_num_threads(),
-            # Pinning would also bind the application's own thread to one core.
+            # Two processes would pin their threads to the same cores.
             "ENABLE_CPU_PINNING": False,
         }
         self.request = ov.Core().compile_model(model, "CPU", settings).create_infer_request()
@@ -58,13 +58,12 @@ class CompiledStage(nn.Module):
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         ov = import_quietly("openvino")
-        held = []
-        for x, kind in zip(inputs, self.input_types, strict=True):
-            x = (nhwc(x) if self.takes_images else x).contiguous()
+        alive = []
+        for index, (x, kind) in enumerate(zip(inputs, self.input_types, strict=True)):
             x = x.bfloat16().view(torch.int16) if kind == ov.Type.bf16 else x.float()
-            held.append(x.numpy())
-            shared = ov.Tensor(held[-1], ov.Shape(list(x.shape)), kind)
-            self.request.set_input_tensor(len(held) - 1, shared)
+            alive.append(x.contiguous().numpy())
+            self.request.set_input_tensor(index, ov.Tensor(alive[-1], ov.Shape([*x.shape]), kind))
+        _rest_openmp()
         self.request.infer(share_outputs=True)
         return tuple(
             torch.from_numpy(output.data.view(np.int16)).view(torch.bfloat16)
@@ -74,15 +73,10 @@ class CompiledStage(nn.Module):
         )
 
 
-class _FromNhwc(nn.Module):
-    """Images lie in memory as NHWC, and OpenVINO takes only plain arrays."""
-
-    def __init__(self, stage: Stage) -> None:
-        super().__init__()
-        self.stage = stage
-
-    def forward(self, images: Tensor) -> Any:
-        return self.stage(nchw(images))
+def _rest_openmp() -> None:
+    """Stop this thread's PyTorch workers from spinning on the cores that OpenVINO needs."""
+    if _OPENMP_PAUSE is not None:
+        _OPENMP_PAUSE(_SOFTLY)
 
 
 def compile_stages(
@@ -101,42 +95,28 @@ def compile_stages(
         models = {name: _convert(stage) for name, stage in stages.items()}
         if photos:
             for name, samples in stage_inputs(engine, photos).items():
-                models[name] = _quantise(models[name], samples, _takes_images(stages[name]))
+                models[name] = _quantise(models[name], samples)
         _write(folder, models)
     for name, stage in stages.items():
         precise = all(layer.precise for layer in stage.modules() if isinstance(layer, Layer))
-        compiled = CompiledStage(
-            models[name], precision == "bf16" and not precise, _takes_images(stage)
-        )
+        compiled = CompiledStage(models[name], bf16=precision == "bf16" and not precise)
         engine.network.set_submodule(name, compiled)
 
 
-def _takes_images(stage: Stage) -> bool:
-    return len(stage.input_shapes[0]) == 4 and stage.input_shapes[0][1] == 3
-
-
 def _convert(stage: Stage) -> Any:
-    ov = import_quietly("openvino")
-    module: nn.Module = stage
+    example = tuple(torch.zeros(shape, dtype=torch.float32) for shape in stage.example_shapes())
     shapes = [list(shape) for shape in stage.input_shapes]
-    example = [torch.zeros(shape, dtype=torch.float32) for shape in stage.example_shapes()]
-    if _takes_images(stage):
-        module, example = _FromNhwc(stage), [nhwc(example[0]).contiguous()]
-        shapes = [[shapes[0][axis] for axis in (0, 2, 3, 1)]]
-    with warnings.catch_warnings():
-        # OpenVINO traces with torch.jit, which warns that it is deprecated.
-        warnings.simplefilter("ignore")
-        return ov.convert_model(module.eval(), example_input=tuple(example), input=shapes)
+    # OpenVINO traces with torch.jit, which warns that it is deprecated.
+    with warnings.catch_warnings(action="ignore"):
+        return import_quietly("openvino").convert_model(stage, example_input=example, input=shapes)
 
 
-def _quantise(model: Any, samples: list[list[Tensor]], takes_images: bool) -> Any:
-    def arrays(inputs: list[Tensor]) -> list[Any]:
-        return [(nhwc(x) if takes_images else x).float().numpy() for x in inputs]
-
+def _quantise(model: Any, samples: list[list[Tensor]]) -> Any:
     # NNCF shows its progress on standard output, which is for results.
     with redirect_stdout(sys.stderr):
         nncf = import_quietly("nncf")
-        return nncf.quantize(model, nncf.Dataset(samples, arrays), subset_size=len(samples))
+        data = nncf.Dataset(samples, lambda inputs: [x.float().numpy() for x in inputs])
+        return nncf.quantize(model, data, subset_size=len(samples))
 
 
 def _read(folder: Path, names: list[str]) -> dict[str, Any] | None:

@@ -10,6 +10,7 @@ from typing import Literal, get_args
 import torch
 
 from objdet.errors import ObjdetError, unknown_name
+from objdet.specs import RCNN, ModelSpec
 
 Precision = Literal["auto", "fp32", "fp16", "bf16", "int8"]
 Backend = Literal["auto", "torch", "openvino"]
@@ -26,8 +27,8 @@ class Target:
     backend: Backend = "auto"
     calibration: str | PathLike[str] | None = None
 
-    def settle(self) -> "Target":
-        """Replace each `auto` by what suits this machine; refuse what cannot run on it."""
+    def settle(self, spec: ModelSpec | None = None) -> "Target":
+        """Replace each `auto` by what suits this machine and model; refuse what cannot run."""
         for kind, value, known in [
             ("precision", self.precision, get_args(Precision)),
             ("backend", self.backend, get_args(Backend)),
@@ -51,7 +52,9 @@ class Target:
                 f"OpenVINO runs on the CPU, in fp32, int8 or native bf16, not on {device} "
                 f"in {precision}"
             )
-        openvino = needs_openvino or (self.backend == "auto" and openvino_fits and _openvino_pays())
+        openvino = needs_openvino
+        if self.backend == "auto" and openvino_fits and spec is not None:
+            openvino |= _openvino_pays(spec)
         return Target(str(device), precision, "openvino" if openvino else "torch", self.calibration)
 
 
@@ -73,9 +76,11 @@ def _cpu_precision() -> Precision:
     return "bf16" if native and usable else "fp32"
 
 
-def _openvino_pays() -> bool:
-    """Only on x86 has it been measured to."""
-    return is_x86() and find_spec("openvino") is not None
+def _openvino_pays(spec: ModelSpec) -> bool:
+    """As measured, on x86 alone. It is slow to hand over R-CNN's pyramid, and to sample offsets."""
+    deformable = any(getattr(getattr(spec.network, "trunk", None), "deformable", ()))
+    suits = not deformable and not isinstance(spec.network, RCNN)
+    return suits and is_x86() and find_spec("openvino") is not None
 
 
 def _device(name: str) -> torch.device:

@@ -122,7 +122,7 @@ def ray_rows(
     """Like `image_rows`, over one actor per GPU or per few cores. Ray restarts one that dies."""
     ray = import_ray()
     resources = ray.cluster_resources()
-    gpus = 0 if model._target.device == "cpu" else int(resources.get("GPU", 0))
+    gpus = 0 if model.requested.device == "cpu" else int(resources.get("GPU", 0))
     cores = int(resources.get("CPU", 0))
     workers = workers or gpus or max(1, cores // _CORES_PER_WORKER)
     task_images = options.get("batch_size") or _TASK_IMAGES["gpu" if gpus else "cpu"]

@@ -17,6 +17,7 @@ def decode(
     picks: Picks, deltas: Tensor, references: Grid | Tensor, coder: BoxCoder, sizes: Tensor
 ) -> Candidates:
     batch, slots = picks.rows.shape
+    levels: tuple[tuple[float, ...], ...] | None
     if isinstance(references, Grid):
         # As floats: Triton compiles anew for integers that are 1 or a multiple of 16.
         levels = tuple(
@@ -25,7 +26,7 @@ def decode(
         )
         table, offset, count = references.shapes, references.offset, 0
     else:
-        levels, table, offset, count = (), references.contiguous(), 0.0, references.shape[1]
+        levels, table, offset, count = None, references.contiguous(), 0.0, references.shape[1]
     scores = picks.scores.new_empty(batch, slots)
     boxes = picks.scores.new_empty(batch, slots, 4)
     unbounded = float(torch.finfo(torch.float32).max)
@@ -35,7 +36,7 @@ def decode(
         -MAX_LOG_GROWTH if coder.cap == "both" else -unbounded,
         unbounded if coder.cap == "none" else MAX_LOG_GROWTH,
         -unbounded if coder.min_side is None else coder.min_side,
-        LEVELS=len(levels), IN_CELL=coder.centre == "cell", CLIP=coder.clip, BLOCK=_BLOCK,
+        LEVELS=len(levels or ()), IN_CELL=coder.centre == "cell", CLIP=coder.clip, BLOCK=_BLOCK,
         enable_fp_fusion=False,
     )  # fmt: skip
     return Candidates(scores, picks.rows, picks.classes, boxes)
