@@ -5,6 +5,7 @@ These are the operators that torch.compile emits, without its time to compile.
 
 from collections.abc import Callable
 from functools import lru_cache
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -44,15 +45,12 @@ class _FusedConv:
         x = x.contiguous(memory_format=torch.channels_last)
         arguments = (x, self._weight_for(x.shape), self.bias, *self.geometry)
         if residual is None:
-            output: Tensor = ops._convolution_pointwise(
-                *arguments, self.activation, self.scalars, ""
-            )
-            return output
-        after = None if self.activation == "none" else self.activation
-        output = ops._convolution_pointwise_.binary(
-            residual, *arguments, "add", None, after, [], None
-        )
-        return output
+            output = ops._convolution_pointwise(*arguments, self.activation, self.scalars, "")
+        else:
+            after = None if self.activation == "none" else self.activation
+            add_into = ops._convolution_pointwise_.binary
+            output = add_into(residual, *arguments, "add", None, after, [], None)
+        return cast(Tensor, output)
 
     def _weight_for(self, shape: torch.Size) -> Tensor:
         """oneDNN's layout varies with the input's size, and the wrong one is slow to convert."""
