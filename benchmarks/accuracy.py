@@ -2,25 +2,41 @@
 
     python -m benchmarks.accuracy IMAGES ANNOTATIONS
 
-int8 is calibrated on every second image and scored on the others, then the other way round.
+int8 is calibrated on every second image and scored on the others, then the other way round;
+its AP is that of both halves together.
 """
 
 import argparse
-import json
 import shutil
+import sys
 import tempfile
+from contextlib import redirect_stdout
 from pathlib import Path
+
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
 
 import objdet
 
 SETTINGS = [("torch", "fp32"), ("torch", "auto"), ("openvino", "fp32"), ("openvino", "auto")]
 
 
-def report(model, images, annotations):
-    found = objdet.evaluate(model, images, annotations, progress=False)
-    print(
-        f"| {model.backend} | {model.precision} | {found.images} | {found.box.ap:.2f} |", flush=True
-    )
+def int8_ap(images, annotations):
+    truth = COCO(annotations)
+    listed, entries = truth.dataset["images"], []
+    for half in (0, 1):
+        with tempfile.TemporaryDirectory() as folder:
+            for image in listed[1 - half :: 2]:
+                shutil.copy(images / image["file_name"], folder)
+            model = objdet.load("detr_resnet50", precision="int8", calibration=folder)
+        for image in listed[half::2]:
+            result = model.for_evaluation().predict(images / image["file_name"])
+            entries += result.to_coco(image["id"])
+    evaluation = COCOeval(truth, truth.loadRes(entries), "bbox")
+    evaluation.evaluate()
+    evaluation.accumulate()
+    evaluation.summarize()
+    return 100 * evaluation.stats[0]
 
 
 def main():
@@ -28,27 +44,14 @@ def main():
     parser.add_argument("images", type=Path)
     parser.add_argument("annotations", type=Path)
     options = parser.parse_args()
-    print("| Backend | Precision | Images | Box AP |\n|---|---|--:|--:|")
+    print("| Backend | Precision | Box AP |\n|---|---|--:|")
     for backend, precision in SETTINGS:
         model = objdet.load("detr_resnet50", device="cpu", backend=backend, precision=precision)
-        report(model, options.images, options.annotations)
-
-    dataset = json.loads(options.annotations.read_bytes())
-    exact = objdet.load("detr_resnet50", device="cpu", precision="fp32")
-    for half in (0, 1):
-        scored = dataset["images"][half::2]
-        ids = {image["id"] for image in scored}
-        annotations = [found for found in dataset["annotations"] if found["image_id"] in ids]
-        with tempfile.TemporaryDirectory() as folder:
-            for image in dataset["images"][1 - half :: 2]:
-                shutil.copy(options.images / image["file_name"], folder)
-            subset = Path(folder, "scored.json")
-            subset.write_text(json.dumps(dataset | {"images": scored, "annotations": annotations}))
-            for model in (
-                exact,
-                objdet.load("detr_resnet50", precision="int8", calibration=folder),
-            ):
-                report(model, options.images, subset)
+        found = objdet.evaluate(model, options.images, options.annotations, progress=False)
+        print(f"| {backend} | {model.precision} | {found.box.ap:.2f} |", flush=True)
+    with redirect_stdout(sys.stderr):
+        ap = int8_ap(options.images, options.annotations)
+    print(f"| openvino | int8 | {ap:.2f} |")
 
 
 if __name__ == "__main__":

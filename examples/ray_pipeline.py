@@ -9,11 +9,11 @@ import json
 import sys
 from pathlib import Path
 
-import ray
-
 import objdet
 from objdet.scoring.ray_data import RayPredictor
-from objdet.scoring.ray_session import ray_session
+from objdet.scoring.ray_session import import_ray, ray_session
+
+ray = import_ray()
 
 folder = Path(sys.argv[1]) if len(sys.argv) > 1 else Path(__file__).parent
 paths = [{"path": str(path.resolve())} for path in sorted(folder.rglob("*.jpg"))]

@@ -7,11 +7,13 @@ import sys
 from collections import deque
 from pathlib import Path
 
-import av
 from PIL import Image
 
 import objdet
+from objdet.errors import import_extra
 from objdet.video import VideoWriter
+
+av = import_extra("av", "video", "this example")
 
 STRIDE = 5
 

@@ -8,6 +8,14 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
+def until_failure(items: Iterable[T], failures: list[Exception]) -> Iterator[T]:
+    """Ends where `items` raises, so that what was read ahead can be finished first."""
+    try:
+        yield from items
+    except Exception as failure:
+        failures.append(failure)
+
+
 def in_order(futures: Iterable[Future[T]], ahead: int) -> Iterator[T]:
     """Each result in turn, with at most `ahead` more futures started.
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from objdet.batching import group, in_order
+from objdet.batching import group, in_order, until_failure
 from objdet.checkpoints.parts import ModelParts
 from objdet.errors import ObjdetError
 from objdet.images import ImageSource, read_image, source_path
@@ -84,13 +84,17 @@ class Pipeline:
         on_host = self.engine.device.type == "cpu"
         readers = 2 if on_host else min(_MAX_READERS, os.cpu_count() or 1)
         pool = ThreadPoolExecutor(readers, thread_name_prefix="objdet-read")
+        failures: list[Exception] = []
         try:
-            futures = (self._read_soon(pool, *pair) for pair in enumerate(sources))
+            numbered = enumerate(until_failure(sources, failures))
+            futures = (self._read_soon(pool, *pair) for pair in numbered)
             photos = in_order(futures, ahead=readers if on_host else 2 * readers)
             groups = group(photos, self._shape, batch_size, _WINDOW * batch_size)
             yield from self._run(groups, settings, batch_size, overlap=not on_host)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
+        if failures:
+            raise failures[0]
 
     def _run(
         self, groups: Iterable[list[_Read]], settings: Settings, size: int, overlap: bool

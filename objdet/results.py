@@ -236,6 +236,9 @@ class Result(Sequence[Detection]):
         ]
         for entry, mask in zip(entries, self.masks or (), strict=False):
             entry["segmentation"] = mask.to_rle()
+        if self.mask_scores is not None:
+            for entry, mask_score in zip(entries, _decimals(self.mask_scores), strict=True):
+                entry["mask_score"] = mask_score
         return entries
 
     def _categories(self, category_ids: Mapping[str, int] | None) -> list[int]:

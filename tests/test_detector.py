@@ -165,6 +165,17 @@ def test_a_broken_image_raises_in_its_turn_or_is_passed_over(model):
     assert (len(list(results)), failures) == (2, [b"not an image"])
 
 
+def test_what_came_before_a_failing_source_is_still_predicted(model):
+    def cut_short():
+        yield from [PHOTO] * 3
+        raise OSError("unplugged")
+
+    results = model.predict_many(cut_short(), batch_size=8)
+    assert len(list(itertools.islice(results, 3))) == 3
+    with pytest.raises(OSError, match="unplugged"):
+        next(results)
+
+
 @pytest.mark.parametrize("one", [str(PHOTO), b"bytes", np.zeros((9, 9, 3), np.uint8), io.BytesIO()])
 def test_many_refuses_one_image(model, one):
     with pytest.raises(objdet.ObjdetError, match="call predict"):

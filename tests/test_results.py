@@ -112,6 +112,11 @@ def test_coco_entries(result):
         result.to_coco(1, {"cat": 3})
 
 
+def test_coco_entries_carry_mask_scores():
+    result = Result([[0, 0, 1, 1]], [0.5], [0], labels=["a"], width=2, height=2, mask_scores=[0.25])
+    assert [(entry["score"], entry["mask_score"]) for entry in result.to_coco(1)] == [(0.5, 0.25)]
+
+
 def test_a_custom_models_categories_count_from_one():
     result = made_result(BOXES, CLASSES, labels=[f"part {i}" for i in range(80)])
     for same in (result, Result.from_dict(result.to_dict())):

@@ -67,6 +67,7 @@ def test_it_can_be_saved_and_pickled(tmp_path):
     save_seeded(SMALL["rf_detr_seg"], tmp_path, PHOTO)
     model = objdet.load(f"hf:{tmp_path}", **EXACT)
     model.save(tmp_path / "mine.safetensors")
+    assert str(tmp_path).encode() not in (tmp_path / "mine.safetensors").read_bytes()
     twins = objdet.load(tmp_path / "mine.safetensors", **EXACT), pickle.loads(pickle.dumps(model))
     assert [twin.predict(PHOTO).to_dict() for twin in twins] == [model.predict(PHOTO).to_dict()] * 2
 

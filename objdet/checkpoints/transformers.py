@@ -109,6 +109,7 @@ def _read(
     )
     softmax = config.model_type in _SOFTMAX_TYPES
     queries = getattr(config, "num_queries", None) or config.num_detection_tokens
+    network.config.name_or_path = ""  # A saved model should not tell where this one lay.
     spec = specs.ModelSpec(
         network=specs.Transformers(
             config=network.config.to_json_string(use_diff=False),
