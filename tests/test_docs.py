@@ -71,7 +71,11 @@ def run(files, tmp_path):
 
     def run(*arguments):
         done = subprocess.run(
-            [sys.executable, *arguments], cwd=folder, env=environment, capture_output=True, text=True
+            [sys.executable, *arguments],
+            cwd=folder,
+            env=environment,
+            capture_output=True,
+            text=True,
         )
         if done.returncode and (missing := NO_EXTRA.search(done.stderr)):
             pytest.skip(missing[0])

@@ -266,9 +266,9 @@ def _transformers(_: specs.ModelSpec, __: Collection[str]) -> Keys:
         *_resnet("model.backbone.conv_encoder.model"),
         Rule("body.projection", "model.input_projection"),
         Rule("decoder.queries", "model.query_position_embeddings"),
-        Rule("decoder.norm", "model.decoder.layernorm"),
-        Rule("decoder.classifier", "class_labels_classifier"),
-        Rule("decoder.boxes.#", "bbox_predictor.layers.{0}"),
+        Rule("heads.norm", "model.decoder.layernorm"),
+        Rule("heads.classifier", "class_labels_classifier"),
+        Rule("heads.boxes.#", "bbox_predictor.layers.{0}"),
     ]
     block = {"fc1": "fc1", "fc2": "fc2", "norm": "final_layer_norm"}
     for ours, theirs in [("attention", "self_attn"), ("cross", "encoder_attn")]:

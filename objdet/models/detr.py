@@ -33,9 +33,7 @@ class Encoder(Stage):
     def __init__(self, spec: specs.Detr) -> None:
         super().__init__()
         self.input_shapes = [(-1, -1, spec.width), (1, -1, spec.width)]
-        self.blocks = nn.ModuleList(
-            Block(spec, cross=False, precise=False) for _ in range(spec.layers)
-        )
+        self.blocks = nn.ModuleList(Block(spec, cross=False) for _ in range(spec.layers))
 
     def forward(self, x: Tensor, positions: Tensor) -> tuple[Tensor]:
         for block in self.blocks:
@@ -44,18 +42,33 @@ class Encoder(Stage):
 
 
 class Decoder(Stage):
-    """Returns each query's class logits, and its centre and size as shares of the image."""
+    quantisable = False
+
+    def __init__(self, spec: specs.Detr) -> None:
+        super().__init__()
+        self.input_shapes = [(-1, -1, spec.width), (1, -1, spec.width)]
+        self.queries = Layer(spec.queries, spec.width, bias=False, precise=True)
+        self.blocks = nn.ModuleList(Block(spec, cross=True) for _ in range(spec.layers))
+
+    def forward(self, memory: Tensor, positions: Tensor) -> tuple[Tensor]:
+        keys = memory + positions
+        x = torch.zeros_like(self.queries.weight).expand(memory.shape[0], -1, -1)
+        for block in self.blocks:
+            x = block(x, self.queries.weight, keys, memory)
+        return (x,)
+
+
+class Heads(Stage):
+    """Each query's class scores, and its centre and size as shares of the image.
+
+    They stay in fp32: in bf16, a share would be coarser than a pixel.
+    """
 
     quantisable = False
 
-    def __init__(self, spec: specs.Detr, softmax_width: int) -> None:
+    def __init__(self, width: int, softmax_width: int) -> None:
         super().__init__()
-        width = spec.width
-        self.input_shapes = [(-1, -1, width), (1, -1, width)]
-        self.queries = Layer(spec.queries, width, bias=False, precise=True)
-        self.blocks = nn.ModuleList(
-            Block(spec, cross=True, precise=True) for _ in range(spec.layers)
-        )
+        self.input_shapes = [(-1, -1, width)]
         self.norm = LayerNorm(width)
         self.classifier = Linear(width, softmax_width, precise=True).per_class(background=True)
         self.boxes = nn.Sequential(
@@ -64,13 +77,9 @@ class Decoder(Stage):
             Linear(width, 4, precise=True),
         )
 
-    def forward(self, memory: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        keys = memory + positions
-        x = torch.zeros_like(self.queries.weight).expand(memory.shape[0], -1, -1)
-        for block in self.blocks:
-            x = block(x, self.queries.weight, keys, memory)
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         x = self.norm(x)
-        return self.classifier(x), self.boxes(x).sigmoid()
+        return self.classifier(x).softmax(-1), self.boxes(x).sigmoid()
 
 
 class Detr(Network):
@@ -80,17 +89,18 @@ class Detr(Network):
         self.width = model.network.width
         self.body = Body(model.network)
         self.encoder = Encoder(model.network)
-        self.decoder = Decoder(model.network, self.softmax_width)
+        self.decoder = Decoder(model.network)
+        self.heads = Heads(self.width, self.softmax_width)
 
     def forward(self, images: Tensor, request: Request, limit: int, ops: Ops) -> Output:
         rows, columns = ((side + _STRIDE - 1) // _STRIDE for side in images.shape[1:3])
         positions = sine_positions(rows, columns, self.width, images.device)
         (tokens,) = self.body(images)
         (memory,) = self.encoder(tokens, positions)
-        logits, shares = self.decoder(memory, positions)
-        picks = best_class_per_query(logits.softmax(-1)[..., : self.classes], request, limit, ops)
+        scores, shares = self.heads(*self.decoder(memory, positions))
+        picks = best_class_per_query(scores[..., : self.classes], request, limit, ops)
         boxes = query_boxes(shares, picks, request)
-        return Output(peak_of(logits, shares), boxes, picks.scores, picks.classes)
+        return Output(peak_of(scores, shares), boxes, picks.scores, picks.classes)
 
 
 def best_class_per_query(scores: Tensor, request: Request, limit: int, ops: Ops) -> Picks:

@@ -11,11 +11,11 @@ from objdet.nn.layers import LayerNorm, Linear
 
 
 class Attention(nn.Module):
-    def __init__(self, spec: specs.Detr, precise: bool) -> None:
+    def __init__(self, spec: specs.Detr) -> None:
         super().__init__()
         self.heads, self.head_width = spec.heads, spec.width // spec.heads
         self.query, self.key, self.value, self.output = (
-            Linear(spec.width, spec.width, precise=precise) for _ in range(4)
+            Linear(spec.width, spec.width) for _ in range(4)
         )
         self.norm = LayerNorm(spec.width)
 
@@ -32,12 +32,12 @@ class Attention(nn.Module):
 class Block(nn.Module):
     """An encoder layer or, with `cross`, a decoder layer."""
 
-    def __init__(self, spec: specs.Detr, cross: bool, precise: bool) -> None:
+    def __init__(self, spec: specs.Detr, cross: bool) -> None:
         super().__init__()
-        self.attention = Attention(spec, precise)
-        self.cross = Attention(spec, precise) if cross else None
-        self.fc1 = Linear(spec.width, spec.hidden, "relu", precise)
-        self.fc2 = Linear(spec.hidden, spec.width, precise=precise)
+        self.attention = Attention(spec)
+        self.cross = Attention(spec) if cross else None
+        self.fc1 = Linear(spec.width, spec.hidden, "relu")
+        self.fc2 = Linear(spec.hidden, spec.width)
         self.norm = LayerNorm(spec.width)
 
     def forward(self, x: Tensor, positions: Tensor, *memory: Tensor) -> Tensor:

@@ -50,8 +50,8 @@ class CompiledStage(nn.Module):
         settings = {
             "INFERENCE_PRECISION_HINT": "bf16" if bf16 else "f32",
             "INFERENCE_NUM_THREADS": torch.get_num_threads(),
-            # Two processes would pin their threads to the same cores.
-            "ENABLE_CPU_PINNING": False,
+            # Processes that each use part of a machine would all pin to the same part.
+            "ENABLE_CPU_PINNING": torch.get_num_threads() == os.cpu_count(),
         }
         self.request = ov.Core().compile_model(model, "CPU", settings).create_infer_request()
         self.input_types = [port.get_element_type() for port in model.inputs]
