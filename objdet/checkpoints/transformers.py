@@ -60,6 +60,8 @@ def resolve_transformers(
     side = check_image_size(image_size)
     model_class(masks=False)  # A missing extra is reported before any download.
     folder = _folder(name.removeprefix(PREFIX), entry, weights)
+    if entry is None and Path(name.removeprefix(PREFIX)).expanduser() == folder:
+        name = PREFIX + folder.resolve().name  # A saved model should not tell where this one lay.
     try:
         parts = _read(name, folder, names, entry if weights is None else None)
     except Exception as error:  # transformers raises a dozen types for a faulty folder.
@@ -109,7 +111,7 @@ def _read(
     )
     softmax = config.model_type in _SOFTMAX_TYPES
     queries = getattr(config, "num_queries", None) or config.num_detection_tokens
-    network.config.name_or_path = ""  # A saved model should not tell where this one lay.
+    network.config.name_or_path = ""
     spec = specs.ModelSpec(
         network=specs.Transformers(
             config=network.config.to_json_string(use_diff=False),

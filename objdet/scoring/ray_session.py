@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -36,6 +37,9 @@ def ray_session(address: str | None = None) -> Iterator[None]:
     host = "localhost" if address is None else _reachable_host(address)
     with ExitStack() as stack:
         stack.enter_context(patch.dict(os.environ, RAY_USAGE_STATS_ENABLED="0"))
+        stack.enter_context(warnings.catch_warnings())
+        # Ray Data warns of its own use of a setting that it has deprecated.
+        warnings.filterwarnings("ignore", "`use_push_based_shuffle`", DeprecationWarning)
         if host in ("localhost", "127.0.0.1", "::1"):
             # Despite its name, on every system this keeps Ray's ports on the loopback interface,
             # and stops it from asking for a route to a public address to learn its own.
