@@ -43,6 +43,14 @@ def test_shortcuts_give_the_dense_answers(name):
         assert_same(expected, actual, options["min_score"])
 
 
+@pytest.mark.parametrize("name", ["detr_resnet50", "retinanet_resnet50_mmdet"])
+@pytest.mark.parametrize("window", [np.s_[:, 200:230], np.s_[100:130]])
+def test_maps_one_cell_wide_give_the_dense_answers(name, window):
+    strip = objdet.read_image(PHOTO)[window]
+    dense, tuned = dense_detector(name), tiny_detector(name)
+    assert_same(*([model.predict(strip, min_score=0.1)] for model in (dense, tuned)), 0.1)
+
+
 @pytest.mark.parametrize("name", FAMILIES)
 def test_batch_mates_do_not_matter(name):
     model, pixels = tiny_detector(name), objdet.read_image(PHOTO)

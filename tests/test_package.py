@@ -72,6 +72,6 @@ def test_a_manifest_entry_is_whole(entry):
 
 
 def test_the_models_page_is_made_from_the_manifest():
-    from benchmarks.models_page import PAGE, table
+    from benchmarks.pages import PAGE, table
 
     assert table() in PAGE.read_text(encoding="utf-8")

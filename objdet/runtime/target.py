@@ -10,7 +10,7 @@ from typing import Literal, get_args
 import torch
 
 from objdet.errors import ObjdetError, unknown_name
-from objdet.specs import RCNN, ModelSpec
+from objdet.specs import RCNN, ModelSpec, Yolact
 
 Precision = Literal["auto", "fp32", "fp16", "bf16", "int8"]
 Backend = Literal["auto", "torch", "openvino"]
@@ -77,9 +77,9 @@ def _cpu_precision() -> Precision:
 
 
 def _openvino_pays(spec: ModelSpec) -> bool:
-    """As measured, on x86 alone. It is slow to hand over R-CNN's pyramid, and to sample offsets."""
+    """As measured, on x86 alone: it gains nothing for R-CNN or YOLACT, and samples slowly."""
     deformable = any(getattr(getattr(spec.network, "trunk", None), "deformable", ()))
-    suits = not deformable and not isinstance(spec.network, RCNN)
+    suits = not deformable and not isinstance(spec.network, RCNN | Yolact)
     return suits and is_x86() and find_spec("openvino") is not None
 
 

@@ -1,7 +1,8 @@
-"""Write the table and the chart of docs/models.md, from the manifest and benchmarks/times.json.
+"""Write docs/models.md's table and chart from the manifest and benchmarks/times.json, and draw
+the chart of docs/performance.md from that page's first table.
 
 python -m benchmarks.speed MODEL ... --contenders ... --save benchmarks/times.json
-python -m benchmarks.models_page
+python -m benchmarks.pages
 """
 
 import json
@@ -80,6 +81,26 @@ def _label(axes, points):
         axes.annotate(name, (x, y), (dx, dy), arrowprops=line, **style)
 
 
+def speed_chart(path):
+    from matplotlib import pyplot
+
+    page = (ROOT / "docs" / "performance.md").read_text(encoding="utf-8")
+    lines = re.search(r"^\|.*?\n(?!\|)", page, re.DOTALL | re.MULTILINE)[0].splitlines()
+    header, _, *rows = ([cell.strip(" `") for cell in line.split("|")[1:-1]] for line in lines)
+    figure, panels = pyplot.subplots(1, len(header) - 1, figsize=(13, 3), layout="constrained")
+    for column, axes in enumerate(panels, start=1):
+        cells = [row[column] for row in rows]
+        colours = ["C0" if row[0].startswith("objdet") else "0.7" for row in rows]
+        times = [int(cell.split()[0].replace(",", "")) for cell in cells]
+        axes.bar_label(axes.barh([row[0] for row in rows], times, color=colours), cells, padding=3)
+        axes.set(title=header[column], xlim=(0, 1.6 * max(times)), xticks=[], xlabel="ms an image")
+        axes.invert_yaxis()
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+        axes.tick_params(left=False, labelleft=column == 1)
+    figure.savefig(path, dpi=90)
+
+
 if __name__ == "__main__":
     PAGE.write_text(with_table(PAGE.read_text(encoding="utf-8")), encoding="utf-8")
     chart(ROOT / "docs" / "images" / "models.png")
+    speed_chart(ROOT / "docs" / "images" / "speed.png")
