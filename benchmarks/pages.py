@@ -51,7 +51,7 @@ def chart(path):
                 times, aps, _ = zip(*own, strict=True)
                 axes.scatter(times, aps, marker=marker, color=f"C{colour}", label=licence)
             points += own
-        axes.set(title=title, xscale="log", xlim=(30, 4000), ylabel="Published COCO AP")
+        axes.set(title=title, xscale="log", xlim=(30, 5000), ylabel="Published COCO AP")
         axes.set_xlabel("Milliseconds an image on two CPU cores, with the faster backend")
         axes.set_xticks(ticks := [50, 100, 200, 500, 1000], map(str, ticks))
         axes.minorticks_off()

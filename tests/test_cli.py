@@ -236,7 +236,12 @@ def test_ctrl_c_then_kill_then_the_same_command_finishes(run, model):
     output.touch()
     for number, status in ((signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)):
         size = output.stat().st_size
-        with subprocess.Popen([*OBJDET, *line.split()], stderr=subprocess.PIPE) as process:
+        with subprocess.Popen(
+            [*OBJDET, *line.split()],
+            stderr=subprocess.PIPE,
+            # A shell's background job, as this test may be, starts with Ctrl-C ignored.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        ) as process:
             while (
                 process.poll() is None
                 and sum(p.stat().st_size for p in Path().glob("r.jsonl")) <= size

@@ -47,6 +47,7 @@ def files(tmp_path_factory):
         "annotations": [{"id": 1, "image_id": 1, "category_id": 1, "bbox": [171, 17, 240, 283]}],
     }
     (folder / "instances_val2017.json").write_text(json.dumps(dataset))
+    (folder / "clip.mp4").touch()
     if find_spec("av"):
         write_clip(folder / "clip.mp4")
     yield folder
