@@ -95,7 +95,7 @@ def export_onnx(
         )
     assert program is not None
     for node in program.model.graph:
-        node.metadata_props.clear()  # Stack traces, with the paths of this machine.
+        node.metadata_props.clear()  # Stack traces, which hold local paths.
     program.model.metadata_props.update(_metadata(parts, thresholds, model.has_masks))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
