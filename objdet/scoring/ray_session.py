@@ -38,8 +38,8 @@ def ray_session(address: str | None = None) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(patch.dict(os.environ, RAY_USAGE_STATS_ENABLED="0"))
         stack.enter_context(warnings.catch_warnings())
-        # Ray Data warns of its own use of a setting that it has deprecated.
-        warnings.filterwarnings("ignore", "`use_push_based_shuffle`", DeprecationWarning)
+        # Ray Data warns of its own use of settings that it has deprecated.
+        warnings.filterwarnings("ignore", category=DeprecationWarning, module=r"ray\.data\.")
         if host in ("localhost", "127.0.0.1", "::1"):
             # Despite its name, on every system this keeps Ray's ports on the loopback interface,
             # and stops it from asking for a route to a public address to learn its own.
