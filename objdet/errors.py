@@ -28,6 +28,11 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> ObjdetError:
     return ObjdetError(f"unknown {kind} {name!r}; the nearest names are {', '.join(nearest)}")
 
 
+def first_line(error: BaseException) -> str:
+    """Another library's error, short enough to quote in one of ours."""
+    return str(error).strip().partition("\n")[0] or repr(error)
+
+
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     """Import an optional dependency, or name the extra that `purpose` needs."""
     try:

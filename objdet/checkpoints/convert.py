@@ -9,7 +9,7 @@ from torch import Tensor
 from objdet.checkpoints.keys import Keys, Rule, keys_of
 from objdet.errors import CheckpointError
 from objdet.models import build_network
-from objdet.nn.layers import ClassRows, Deconv, Layer
+from objdet.nn.layers import BatchNorm, ClassRows, Deconv, Layer
 from objdet.specs import ModelSpec, Origin
 
 
@@ -70,8 +70,8 @@ def convert(
         if layer.bias is not None and (rule.norm is None or rule.biased):
             bias = source.take(f"{rule.prefix}.bias", [outputs]).float()
         if rule.norm is not None:
-            gain, shift = _norm(source, rule.norm, outputs, spec.norm_eps, keys.optional_statistics)
-            weight, bias = weight * gain[:, None, None, None], bias * gain + shift
+            norm = _norm(source, rule.norm, outputs, spec.norm_eps, keys.optional_statistics)
+            weight, bias = norm.fold(weight, bias)
         if rows is not None:
             weight, bias = weight[rows], bias[rows]
         weight, bias = layer.adopt(weight, bias)
@@ -151,15 +151,14 @@ def _class_rows(
 
 def _norm(
     source: _Tensors, prefix: str, width: int, eps: float, optional_statistics: bool
-) -> tuple[Tensor, Tensor]:
-    """A BatchNorm as a gain and a shift."""
+) -> BatchNorm:
     weight, bias = (source.take(f"{prefix}.{part}", [width]) for part in ("weight", "bias"))
     statistics = [f"{prefix}.running_mean", f"{prefix}.running_var"]
     if optional_statistics and not any(key in source.unread for key in statistics):
         mean, variance = torch.zeros_like(weight), torch.ones_like(weight)
     else:
         mean, variance = (source.take(key, [width]) for key in statistics)
-    gain = weight / (variance + eps).sqrt()
-    if not gain.isfinite().all():
+    norm = BatchNorm(weight, bias, mean, variance, eps)
+    if not norm.gain.isfinite().all():
         raise CheckpointError(f"the tensor {statistics[1]} holds a variance of zero or less")
-    return gain, bias - mean * gain
+    return norm

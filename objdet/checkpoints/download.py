@@ -16,7 +16,7 @@ from pathlib import Path
 from objdet.cache import cache_dir
 from objdet.checkpoints.atomic import remove_partials, replacing
 from objdet.checkpoints.formats import file_format
-from objdet.errors import CheckpointError, DownloadError
+from objdet.errors import CheckpointError, DownloadError, first_line
 from objdet.manifest import HubFile, ModelEntry
 
 TIMEOUTS = (10.0, 60.0)  # Seconds to connect, and to wait for more bytes.
@@ -114,8 +114,7 @@ def _fetch_from_hub(entry: ModelEntry, source: HubFile) -> Path:
         with hub_without_telemetry():
             path = Path(hf_hub_download(source.repo, source.filename, revision=source.revision))
     except Exception as error:  # Its errors come from several HTTP libraries, with no common base.
-        cause = error.__cause__ or error
-        raise DownloadError(str(cause).strip().partition("\n")[0] or repr(cause)) from error
+        raise DownloadError(first_line(error.__cause__ or error)) from error
     try:
         _verify(path, entry)
     except (CheckpointError, DownloadError):

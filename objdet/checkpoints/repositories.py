@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from objdet.checkpoints.download import hub_without_telemetry
-from objdet.errors import DownloadError
+from objdet.errors import DownloadError, first_line
 
 _SETTINGS = ("config.json", "preprocessor_config.json")
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
@@ -28,7 +28,7 @@ def fetch_repository(repo: str) -> Path:
             except RemoteEntryNotFoundError:
                 hf_hub_download(repo, _WEIGHTS[1], revision=folder.name)
     except Exception as error:  # Its errors come from several HTTP libraries, with no common base.
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        cause = first_line(error.__cause__ or error)
         raise DownloadError(
             f"could not download https://huggingface.co/{repo} ({cause}). Put its "
             f'{", ".join(_SETTINGS)} and {_WEIGHTS[0]} in a folder, and load "hf:FOLDER"'

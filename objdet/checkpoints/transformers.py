@@ -15,7 +15,7 @@ from objdet.checkpoints.naming import renamed
 from objdet.checkpoints.parts import ModelParts
 from objdet.checkpoints.repositories import fetch_repository
 from objdet.checkpoints.resizing import check_image_size, with_image_size
-from objdet.errors import CheckpointError, ObjdetError
+from objdet.errors import CheckpointError, ObjdetError, first_line
 from objdet.labels import LabelList, LabelSource, read_label_list
 from objdet.manifest import HubFile, ModelEntry, find_model, list_models
 from objdet.models.transformers import build_config, model_class
@@ -65,8 +65,7 @@ def resolve_transformers(
     try:
         parts = _read(name, folder, names, entry if weights is None else None)
     except Exception as error:  # transformers raises a dozen types for a faulty folder.
-        cause = str(error).strip().partition("\n")[0] or repr(error)
-        raise CheckpointError(f"cannot load {name} from {folder}: {cause}") from error
+        raise CheckpointError(f"cannot load {name} from {folder}: {first_line(error)}") from error
     if side is None:
         return parts
     return ModelParts(name, with_image_size(parts.spec, side), parts.weights, parts.labels)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from objdet import specs
-from objdet.errors import CheckpointError, ObjdetError, import_extra
+from objdet.errors import CheckpointError, ObjdetError, first_line, import_extra
 from objdet.masks import Mask
 from objdet.models.base import Floats, Network, Output, Request, peak_of, whole_image_mask
 from objdet.models.detr import best_class_per_query, query_boxes
@@ -82,10 +82,9 @@ class Transformers(Network):
         try:
             adapt(self.wrapped, lambda: self.wrapped(pixel_values=noise).logits, fixed)
         except (RuntimeError, ValueError) as error:
-            cause = str(error).partition("\n")[0]
             raise ObjdetError(
                 f"this model cannot run on {size[1]} x {size[0]} pixels; "
-                f"pass an image_size that suits it ({cause})"
+                f"pass an image_size that suits it ({first_line(error)})"
             ) from error
 
     def forward(self, images: Tensor, request: Request, limit: int, ops: Ops) -> Output:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from objdet.nn.layers import Affine, Conv, Layer, Linear, Stage, nchw, nhwc
+from objdet.nn.layers import Affine, BatchNorm, Conv, Layer, Linear, Stage, nchw, nhwc
 
 # The heavy parts that tolerate 16 bits. Decoders, which refine coordinates, do not.
 _STAGES = r"Backbone|FeatureListNet|HybridEncoder|ScaleProjector|SegmentationBlock|YolosLayer"
@@ -182,10 +182,10 @@ def _own_layer(module: Any, probe: _Probe, precise: bool) -> dict[nn.Module, nn.
     swaps: dict[nn.Module, nn.Module] = {module: layer}
     follower: Any = probe.sole_follower(module)
     if follower is not None and _is_norm(follower):
-        deviation = (follower.running_var + getattr(follower, "eps", 1e-5)).sqrt()
-        gain = follower.weight.detach() / deviation
-        weight = weight * gain[:, None, None, None]
-        bias = (bias - follower.running_mean) * gain + follower.bias.detach()
+        affine = follower.weight.detach(), follower.bias.detach()
+        eps = getattr(follower, "eps", 1e-5)
+        norm = BatchNorm(*affine, follower.running_mean, follower.running_var, eps)
+        weight, bias = norm.fold(weight, bias)
         swaps[follower] = nn.Identity()
         follower = probe.sole_follower(follower)
     if isinstance(follower, nn.ReLU):

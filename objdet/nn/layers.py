@@ -179,6 +179,24 @@ def stages_of(network: nn.Module) -> dict[str, Stage]:
     return {name: stage for name, stage in network.named_modules() if isinstance(stage, Stage)}
 
 
+class BatchNorm(NamedTuple):
+    """A norm's tensors, to be folded into the convolution before it."""
+
+    weight: Tensor
+    bias: Tensor
+    mean: Tensor
+    variance: Tensor
+    eps: float
+
+    @property
+    def gain(self) -> Tensor:
+        return self.weight / (self.variance + self.eps).sqrt()
+
+    def fold(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+        gain = self.gain
+        return weight * gain[:, None, None, None], bias * gain + (self.bias - self.mean * gain)
+
+
 def conv_stack(inputs: int, widths: Sequence[int]) -> nn.Sequential:
     """3 x 3 convolutions, each with its ReLU."""
     return nn.Sequential(*(Conv(*pair, 3, "relu") for pair in pairwise([inputs, *widths])))
