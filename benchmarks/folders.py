@@ -22,7 +22,7 @@ import numpy as np
 
 import objdet
 from objdet import coco
-from objdet.images import list_images
+from objdet.listing import list_images
 from objdet.manifest import DEFAULT_MODEL
 from objdet.scoring.sources import find_sources
 from tests.scoring_support import StandIn, box_mask

@@ -15,7 +15,8 @@ from objdet.batching import reorder
 from objdet.checkpoints.parts import ModelParts
 from objdet.checkpoints.saved import save_model
 from objdet.errors import ObjdetError
-from objdet.images import ImageSource, list_images, source_path
+from objdet.images import ImageSource, source_path
+from objdet.listing import list_images
 from objdet.options import Classes, choose_classes, choose_thresholds, positive
 from objdet.pipeline import Outcome, Pipeline, own_pixels
 from objdet.results import Result

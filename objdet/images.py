@@ -4,7 +4,6 @@ import io
 import os
 import struct
 import sys
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -35,13 +34,6 @@ ImageSource: TypeAlias = Union[
     str, os.PathLike[str], bytes, bytearray, memoryview, IO[bytes], Image.Image, NDArray[Any],
     "Tensor", Frame,
 ]  # fmt: skip
-
-# Only for choosing files in a folder: a file's content decides how it is decoded.
-IMAGE_SUFFIXES = frozenset({
-    ".apng", ".avif", ".bmp", ".dib", ".gif", ".heic", ".heif", ".hif", ".jfif", ".jp2", ".jpe",
-    ".jpeg", ".jpg", ".mpo", ".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tga", ".tif", ".tiff",
-    ".webp",
-})  # fmt: skip
 
 _TO_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -84,34 +76,6 @@ def read_image(source: ImageSource) -> Pixels:
 def source_path(source: object) -> str | None:
     """The path, if `source` is one."""
     return os.fsdecode(source) if isinstance(source, str | os.PathLike) else None
-
-
-def list_images(folder: str | os.PathLike[str]) -> Iterator[Path]:
-    """The image files under `folder`, lazily and sorted, without hidden files and folders."""
-    return _walk(Path(folder), ancestors=frozenset())
-
-
-def _walk(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
-    try:
-        real = folder.resolve()
-        if real in ancestors:  # A link back up the tree.
-            return
-        with os.scandir(folder) as entries:
-            is_folder = {e.name: _is_folder(e) for e in entries if not e.name.startswith(".")}
-    except OSError as error:
-        raise ImageError(f"cannot list {folder}: {error.strerror}") from error
-    for name in sorted(is_folder):
-        if is_folder[name]:
-            yield from _walk(folder / name, ancestors | {real})
-        elif name[name.rfind(".") :].lower() in IMAGE_SUFFIXES:
-            yield folder / name
-
-
-def _is_folder(entry: os.DirEntry[str]) -> bool:
-    try:
-        return entry.is_dir()
-    except OSError:  # A link to itself.
-        return False
 
 
 def _cause(error: Exception, path: str | None) -> str:

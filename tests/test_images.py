@@ -9,7 +9,8 @@ import torch
 from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from objdet import ImageError, read_image
-from objdet.images import list_images, source_path
+from objdet.images import source_path
+from objdet.listing import list_images
 
 COLOURS = np.array([[(250, 10, 10), (10, 250, 10)], [(10, 10, 250), (240, 240, 20)]], np.uint8)
 UPRIGHT = COLOURS.repeat(16, axis=0).repeat(24, axis=1)

@@ -134,7 +134,7 @@ class Deconv(Conv):
 
 
 class DeformConv(Conv):
-    """A deformable 3 x 3 convolution and ReLU."""
+    """A deformable 3 x 3 convolution and ReLU. A runtime may replace `sample` by its kernel."""
 
     def __init__(
         self, channels: int, stride: int, groups: int, offset_groups: int, modulated: bool
@@ -142,9 +142,10 @@ class DeformConv(Conv):
         super().__init__(channels, channels, 3, "relu", stride=3, padding=0, groups=groups)
         self.offset_groups = offset_groups
         self.offsets = Conv(channels, offset_groups * (27 if modulated else 18), 3, stride=stride)
+        self.sample: Callable[[Tensor, Tensor, int, int], Tensor] = deformed_patches
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        patches = deformed_patches(x, self.offsets(x), self.offsets.stride, self.offset_groups)
+        patches = self.sample(x, self.offsets(x), self.offsets.stride, self.offset_groups)
         return super().forward(patches, residual)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from objdet.errors import ObjdetError
-from objdet.images import IMAGE_SUFFIXES, list_images
+from objdet.listing import IMAGE_SUFFIXES, list_images
 from objdet.textfiles import read_lines
 from objdet.video import VIDEO_SUFFIXES
 
