@@ -1,21 +1,17 @@
 """Every shortcut, fusion and backend against the dense network as written."""
 
-import os
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import objdet
 from objdet.detector import Detector
 from objdet.models.yolact import ProtoNet
-from objdet.nn.layers import Conv
 from objdet.ops import Ops
 from objdet.ops.candidates import Candidates
 from objdet.runtime.build import plain_engine
-from objdet.runtime.cuda import use_kernels
 from objdet.runtime.engine import Settings
 from objdet.runtime.target import Target
 from tests.parity import assert_same
@@ -91,46 +87,6 @@ def test_a_yolact_mask_is_its_grid_resized_to_the_photo(size):
     masks = model.predict(pixels, min_score=0.1, max_detections=60).masks
     assert expected.any()
     assert (np.stack([mask.to_numpy() for mask in masks]) != expected.numpy()).sum() <= 5
-
-
-class NoSyncs(TorchDispatchMode):
-    """Fails on what would make a GPU wait for the host, or the host for a GPU."""
-
-    FORBIDDEN = ("_local_scalar_dense", "nonzero", "unique", "masked_select", "equal", "lift_fresh")
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        name = operator.__name__
-        assert not any(forbidden in name for forbidden in self.FORBIDDEN), name
-        if name.startswith("index."):
-            assert all(index is None or index.dtype != torch.bool for index in args[1])
-        return operator(*args, **(kwargs or {}))
-
-
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("name", FAMILIES)
-def test_the_kernel_path_agrees_and_never_syncs(name):
-    pytest.importorskip("triton")
-    if not os.environ.get("TRITON_INTERPRET"):
-        pytest.skip("test_cuda.py runs this path on the GPU")
-    parts = tiny_parts(name)
-    if parts.spec.network.family == "rcnn":  # The interpreter pools one bin at a time.
-        proposals = parts.spec.network.proposals.replace(count=4)
-        spec = parts.spec.replace(network=parts.spec.network.replace(proposals=proposals))
-        parts = replace(parts, spec=spec)
-    plain, fused = (Detector(parts, Target("cpu", "fp32", "torch")) for _ in range(2))
-    engine = fused._pipeline.engine = plain_engine(parts)
-    engine.ops = use_kernels(engine.network)
-    for layer in engine.network.modules():
-        if isinstance(layer, Conv) and layer.weight.shape[0] > 16:
-            layer.fused = None  # The epilogue on wide layers would take the interpreter minutes.
-
-    def forward(*arguments, forward=engine.forward):
-        with NoSyncs():
-            return forward(*arguments)
-
-    engine.forward = forward
-    expected, actual = ([model.predict(PHOTO, max_detections=2)] for model in (plain, fused))
-    assert_same(expected, actual)
 
 
 @pytest.mark.parametrize("backend", ["torch", "openvino"])

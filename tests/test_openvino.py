@@ -9,7 +9,8 @@ pytest.importorskip("openvino")
 import objdet
 from objdet.detector import Detector
 from objdet.runtime import openvino
-from objdet.runtime.target import Target, is_x86
+from objdet.runtime.onednn import is_x86
+from objdet.runtime.target import Target
 from tests.parity import assert_same
 from tests.seeded_models import PHOTOS, REFERENCE, tiny_detector, tiny_parts
 

@@ -3,6 +3,7 @@
 These are the operators that torch.compile emits, without its time to compile.
 """
 
+import platform
 from collections.abc import Callable
 from functools import lru_cache
 from typing import cast
@@ -11,9 +12,12 @@ import torch
 from torch import Tensor
 
 from objdet.nn.layers import LEAKY_SLOPE, Affine, Conv
-from objdet.runtime.target import is_x86
 
 Fused = Callable[[Tensor, Tensor | None], Tensor]
+
+
+def is_x86() -> bool:
+    return platform.machine().lower() in ("x86_64", "amd64")
 
 
 def supports(dtype: torch.dtype) -> bool:
