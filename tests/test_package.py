@@ -13,7 +13,7 @@ from objdet.models import build_network
 
 ROOT = Path(__file__).parent.parent
 WITHOUT_TORCH = [
-    "errors", "coco", "cache", "specs", "manifest", "textfiles", "labels", "options", "batching",
+    "errors", "paths", "coco", "cache", "specs", "manifest", "textfiles", "labels", "options", "batching",
     "listing",
     "images", "video", "rle", "masks", "drawing", "results", "overlaps", "merging", "tiling",
 ]  # fmt: skip
