@@ -13,8 +13,8 @@ from objdet.models import build_network
 
 ROOT = Path(__file__).parent.parent
 WITHOUT_TORCH = [
-    "errors", "paths", "coco", "cache", "specs", "manifest", "textfiles", "labels", "options", "batching",
-    "listing",
+    "errors", "paths", "coco", "cache", "specs", "manifest", "textfiles", "labels",
+    "options", "batching", "listing",
     "images", "video", "rle", "masks", "drawing", "results", "overlaps", "merging", "tiling",
 ]  # fmt: skip
 # A part may import only those before it.
