@@ -10,7 +10,7 @@ from torch.nn import functional as F
 def blend_rows(table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
     """For [n, taps] `rows` of a [pixels, channels] `table`, the n weighted sums."""
     weights = weights.to(table.dtype)
-    if torch.compiler.is_exporting() or torch._C._get_tracing_state():
+    if torch.compiler.is_compiling() or torch._C._get_tracing_state():
         # ONNX spells an embedding bag as a loop, and OpenVINO needs its table's size fixed.
         taps = zip(rows.unbind(1), weights.unbind(1), strict=True)
         return reduce(

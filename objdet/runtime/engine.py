@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.dlpack import from_dlpack
 
 from objdet.models.base import Network, Output, Request
 from objdet.ops import Ops
@@ -91,8 +90,8 @@ class Engine:
 
 
 def as_tensor(pixels: NDArray[np.uint8]) -> Tensor:
-    """A view, also of a read-only array, about which `from_numpy` warns. It is never written to."""
-    return from_dlpack(pixels)
+    """A view; or a copy of a read-only array, for which torch has no tensor."""
+    return torch.from_numpy(np.require(pixels, requirements="W"))
 
 
 def map_output(output: Output, change: Callable[[Tensor], Tensor]) -> Output:
