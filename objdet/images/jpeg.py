@@ -1,0 +1,47 @@
+"""JPEGs that lack their end marker, as some camera traps write them."""
+
+import io
+import re
+
+import numpy as np
+from PIL import Image
+
+from objdet.images.pixels import Pixels, from_pillow
+
+_END = b"\xff\xd9"
+_SEGMENT = re.compile(rb"\xff([\xc0-\xcf\xda-\xfe])(..)", re.DOTALL)
+_BASELINE, _EXTENDED, _PROGRESSIVE, _SCAN = 0xC0, 0xC1, 0xC2, 0xDA
+_NOISE = bytes(range(255))
+# With every restart marker, for a file that was cut just where one was due.
+_FILLER = _NOISE + b"".join(bytes([0xFF, marker]) + _NOISE for marker in range(0xD0, 0xD8))
+
+
+def read_unterminated(data: bytes) -> Pixels | None:
+    """The picture, if nothing but the end marker is missing.
+
+    Given the marker, a decoder makes up any pixels that it lacks. So the file is decoded again
+    with noise before the marker, which changes the picture only if the decoder was still reading.
+    """
+    if data.endswith(bytes(16)):  # Space that was reserved and never written.
+        data = data.rstrip(b"\0")
+    data = data.removesuffix(b"\xff")
+    if not _has_every_scan(data):
+        return None
+    closed, filled = (from_pillow(Image.open(io.BytesIO(data + f + _END))) for f in (b"", _FILLER))
+    return closed if np.array_equal(closed, filled) else None
+
+
+def _has_every_scan(data: bytes) -> bool:
+    """Whether scans have begun for the last bit of each component's 64 coefficients."""
+    due: set[tuple[int, int]] = set()
+    position, has_frame = 0, False
+    while segment := _SEGMENT.search(data, position):
+        position = segment.start(2) + int.from_bytes(segment[2])
+        marker, body = segment[1][0], data[segment.end() : position]
+        if position > len(data):
+            return False
+        if marker in (_BASELINE, _EXTENDED, _PROGRESSIVE):
+            due, has_frame = {(part, k) for part in body[6::3] for k in range(64)}, True
+        elif marker == _SCAN and body[-1] & 0x0F == 0:
+            due -= {(part, k) for part in body[1:-3:2] for k in range(body[-3], body[-2] + 1)}
+    return has_frame and not due
