@@ -68,6 +68,7 @@ class Result(Sequence[Detection]):
     height: int
     source: str | None
     _image: Pixels | Path | None
+    _file_state: tuple[int, int] | None = None
 
     def __init__(
         self,
@@ -96,6 +97,7 @@ class Result(Sequence[Detection]):
             "source": source,
             # Absolute, so that a change of working directory cannot swap the picture.
             "_image": Path(source).absolute() if pixels is None and source else pixels,
+            "_file_state": _state_of(source) if pixels is None and source else None,
         })  # fmt: skip
         columns = (self.boxes, self.class_ids, self.masks, self.mask_scores)
         if any(column is not None and len(column) != len(self) for column in columns):
@@ -112,6 +114,28 @@ class Result(Sequence[Detection]):
 
     def __iter__(self) -> Iterator[Detection]:
         return map(self._detection, range(len(self)))
+
+    def __contains__(self, wanted: object) -> bool:
+        """Whether there is a detection with this class name or class id, or equal to this one."""
+        return any(self._matches(wanted))
+
+    def count(self, value: object) -> int:
+        """How many detections have this class name or class id, or equal this one."""
+        return sum(self._matches(value))
+
+    def index(self, value: object, start: int = 0, stop: int | None = None) -> int:
+        """The position of the first detection that `count` would count."""
+        try:
+            return self._matches(value).index(True, start, len(self) if stop is None else stop)
+        except ValueError:
+            raise ValueError(f"{value!r} is not in the result") from None
+
+    def _matches(self, wanted: object) -> list[bool]:
+        if isinstance(wanted, str):
+            return [self.labels[class_id] == wanted for class_id in self.class_ids.tolist()]
+        if isinstance(wanted, int | np.integer):
+            return [class_id == int(wanted) for class_id in self.class_ids.tolist()]
+        return [detection == wanted for detection in self]
 
     @overload
     def __getitem__(self, index: int | np.integer[Any]) -> Detection: ...
@@ -226,25 +250,16 @@ class Result(Sequence[Detection]):
 
         `category_ids` maps names to ids: by default COCO's for COCO models, else `class_id + 1`.
         """
-        sizes = self.boxes[:, 2:] - self.boxes[:, :2]
-        boxes = _decimals(np.hstack([self.boxes[:, :2], sizes]))
-        entries = [
-            {"image_id": image_id, "category_id": category, "bbox": box, "score": score}
-            for category, box, score in zip(
-                self._categories(category_ids), boxes, _decimals(self.scores), strict=True
-            )
+        detections, categories = self.to_dict()["detections"], self._categories(category_ids)
+        return [
+            coco.entry(detection, image_id, category)
+            for detection, category in zip(detections, categories, strict=True)
         ]
-        for entry, mask in zip(entries, self.masks or (), strict=False):
-            entry["segmentation"] = mask.to_rle()
-        if self.mask_scores is not None:
-            for entry, mask_score in zip(entries, _decimals(self.mask_scores), strict=True):
-                entry["mask_score"] = mask_score
-        return entries
 
     def _categories(self, category_ids: Mapping[str, int] | None) -> list[int]:
         if category_ids is None:
-            is_coco = self.labels == coco.LABELS
-            return [coco.CATEGORY_IDS[i] if is_coco else i + 1 for i in self.class_ids.tolist()]
+            by_class = coco.category_ids(self.labels)
+            return [by_class[class_id] for class_id in self.class_ids.tolist()]
         try:
             return [category_ids[self.labels[class_id]] for class_id in self.class_ids]
         except KeyError as error:
@@ -273,6 +288,11 @@ class Result(Sequence[Detection]):
 
     def draw(self, image: ImageSource | None = None) -> Image.Image:
         """A new picture with the detections on it: of `image`, or else of the one predicted on."""
+        if image is None and self._file_has_changed():
+            raise ImageError(
+                f"{self.source} has changed since this result was made; "
+                "if it is still the same picture, call draw(path)"
+            )
         image = self._image if image is None else image
         if image is None:
             raise ImageError("this result has neither pixels nor a path: call draw(image)")
@@ -285,6 +305,11 @@ class Result(Sequence[Detection]):
         draw_detections(picture, list(self))
         return picture
 
+    def _file_has_changed(self) -> bool:
+        if self._file_state is None or not isinstance(self._image, Path):
+            return False
+        return _state_of(self._image) not in (None, self._file_state)
+
     def _repr_jpeg_(self) -> bytes | None:
         """The picture that a notebook shows; None leaves it with the text."""
         try:
@@ -294,6 +319,15 @@ class Result(Sequence[Detection]):
         picture.thumbnail((_NOTEBOOK_SIDE, _NOTEBOOK_SIDE))
         picture.save(file := io.BytesIO(), "JPEG", quality=90, subsampling=0)
         return file.getvalue()
+
+
+def _state_of(path: str | Path) -> tuple[int, int] | None:
+    """A file's time and size, which show that a camera, say, has since written over it."""
+    try:
+        status = Path(path).stat()
+    except (OSError, ValueError):
+        return None
+    return status.st_mtime_ns, status.st_size
 
 
 def _decimals(values: NDArray[np.float32]) -> list[Any]:

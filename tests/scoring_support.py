@@ -1,15 +1,20 @@
 """Small photo trees, and a stand-in model for the tests that are about files, not networks."""
 
 import json
+import os
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
+import pytest
 from PIL import Image
 
 from objdet import Mask, ObjdetError, Result, read_image
+from objdet.runtime.target import Target
 from objdet.specs import Thresholds
+
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork and resource limits")
 
 
 def make_photos(folder: Path, *names: str, size=(64, 48)) -> Path:
@@ -59,6 +64,7 @@ class StandIn:
     fingerprint: str = "stand-in"
     name: str = "stand_in"
     precision: str = "fp32"
+    requested: Target = field(default_factory=lambda: Target(precision="fp32"))
     has_masks: bool = True
     rescores: bool = False
     limit: int | None = None
@@ -101,6 +107,18 @@ class StandIn:
             return self.predict(image)
         except ObjdetError as error:
             return error
+
+
+def in_child(function) -> int:
+    """The exit status of a forked process that runs `function`."""
+    if pid := os.fork():
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    status = 1
+    try:
+        function()
+        status = 0
+    finally:
+        os._exit(status)
 
 
 def never_loaded():

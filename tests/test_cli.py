@@ -107,6 +107,28 @@ def test_load_gets_the_default_model_and_its_options(run, loads):
     assert Image.MAX_IMAGE_PIXELS == 10**9
 
 
+def test_config_is_passed_on_as_text_and_weights_may_be_a_folder(run, loads):
+    assert (
+        run("predict photos --config defaults --weights photos --classes cat --classes dog")[0] == 0
+    )
+    assert (loads[0][1]["config"], loads[0][1]["weights"]) == ("defaults", Path("photos"))
+    Path("photos/config.json").write_text("{}")
+    assert (
+        "also an input" in run("predict photos -m hf:photos -o photos/config.json --overwrite")[2]
+    )
+
+
+def test_the_summary_says_how_to_include_what_was_passed_over(run, loads):
+    Path("photos/clip.mp4").write_bytes(b"")
+    page = Image.new("RGB", (8, 8))
+    page.save("photos/scan.tif", save_all=True, append_images=[page, page])
+    status, _, err = run("predict photos")
+    assert status == 0
+    assert re.search(r'1 video, such as clip.mp4.*"FOLDER/\*\*/\*"', err)
+    assert re.search("2 further pages.*--pages", err)
+    assert run("predict photos --pages")[1].count("scan.tif") == 3
+
+
 def test_failures_set_the_status_and_the_run_goes_on(run, loads):
     Path("photos/bad.jpg").write_bytes(b"")
     status, out, err = run("predict photos --output r.jsonl")
@@ -151,6 +173,12 @@ def test_video(run, loads):
         ("predict photos --draw photos", "would overwrite"),
         ("predict photos --draw mine.json", "not a folder"),
         ("predict photos --ray-workers 2", "needs ray"),
+        ("predict photos -o a.csv -o a.json", "--output was given 2 times"),
+        ("predict photos --min-score=0.1 --min-score 0.2", "--min-score was given 2"),
+        ("predict photos --stride 2", "no video"),
+        ("eval photos mine.json -m detr_resnet50 --model yolact_resnet50", "--model was given 2"),
+        ("inspect mine.json --image-size 64 --image-size 96", "--image-size was given 2"),
+        ("export detr_resnet50 a.onnx --max-detections 1 --max-detections 2", "given 2 times"),
         ("eval photos gone.json", "gone.json"),
         ("eval photos mine.json", "not a COCO annotation file"),
         ("download detr", "nearest names"),

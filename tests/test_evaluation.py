@@ -8,6 +8,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from objdet import ObjdetError, Result, evaluate
+from tests.made_results import made_result
 from tests.scoring_support import StandIn, box_mask, make_photos, never_loaded
 from tests.seeded_models import tiny_model
 
@@ -186,6 +187,48 @@ def test_bad_annotations_name_their_cause(dataset, measure, part, change, model,
     dataset[part][0] |= change
     with pytest.raises(ObjdetError, match=message):
         measure(model, dataset)
+
+
+@pytest.mark.parametrize("count", [153, 400])
+def test_a_perfect_answer_scores_100_however_many_objects_there_are(dataset, measure, count):
+    boxes = [
+        (3 * (n % 20), 2 * (n // 20), 3 * (n % 20) + 3, 2 * (n // 20) + 2) for n in range(count)
+    ]
+    result = made_result(boxes, size=(64, 48), masks=False, labels=["dog"])
+    dataset["images"] = dataset["images"][1:]
+    dataset["annotations"] = [annotation(1, 5, box) for box in boxes]
+    model = Replay(("dog",), has_masks=False, results={"b.jpg": result})
+    assert measure(model, dataset).box.ap == pytest.approx(100)
+
+
+def test_classes_that_differ_only_in_case_stay_apart(dataset, measure):
+    dataset["categories"] = [{"id": 5, "name": "A"}, {"id": 6, "name": "a"}]
+    assert measure(StandIn(labels=("A", "a")), dataset).box.per_class == {"A": 0}
+    assert measure(StandIn(labels=("a", "A")), dataset).box.ap == pytest.approx(100)
+
+
+@pytest.mark.parametrize("has_sizes", [True, False])
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"bbox": [0.1, 0.1, 0.5, 0.5]}, "boxes seem to be normalised"),
+        ({"bbox": [32, 24, -32, -24]}, "negative"),
+        ({"bbox": [30, 20, 60, 44]}, "corners"),
+        ({"bbox": [300, 200, 30, 20]}, "outside"),
+        ({"segmentation": [[0, 0, 0.5, 0, 0.5, 0.5]]}, "polygons seem to be normalised"),
+    ],
+)
+def test_shapes_in_other_units_are_refused(dataset, measure, change, message, has_sizes):
+    dataset["annotations"][0] |= change
+    for image in [] if has_sizes else dataset["images"]:
+        del image["width"], image["height"]
+    with pytest.raises(ObjdetError, match=message):
+        measure(never_loaded if has_sizes else StandIn(), dataset)
+
+
+def test_a_box_may_be_tiny_or_overhang_its_image(dataset, measure):
+    dataset["annotations"] += [annotation(0, 5, (0, 0, 1, 1)), annotation(0, 5, (50, 40, 70, 55))]
+    assert measure(StandIn(), dataset).box.ap == pytest.approx(50, abs=1)
 
 
 def test_a_results_list_is_not_an_annotation_file(dataset, measure):

@@ -43,7 +43,11 @@ def test_coco_loads_in_pycocotools_as_a_dataset_and_as_results(photos, tmp_path)
 
 @pytest.mark.parametrize(
     ("names", "ids"),
-    [(["000139.jpg", "000285.jpg"], [139, 285]), (["a/7.jpg", "b/7.jpg"], [1, 2])],
+    [
+        (["000139.jpg", "000285.jpg"], [139, 285]),
+        (["a/7.jpg", "b/7.jpg"], [1, 2]),
+        (["a.jpg", "z/9.jpg"], [1_000_000_001, 9]),
+    ],
 )
 def test_coco_keeps_cocos_own_ids_where_they_are_unique(tmp_path, names, ids):
     photos = make_photos(tmp_path / "photos", *names)
@@ -54,10 +58,32 @@ def test_coco_keeps_cocos_own_ids_where_they_are_unique(tmp_path, names, ids):
     assert dataset["categories"][-1] == {"id": 90, "name": "toothbrush"}
 
 
-def test_coco_ranks_rescored_masks_by_their_mask_score(photos, tmp_path):
-    score_folder(StandIn(rescores=True), photos, output := tmp_path / "r.json")
-    annotation = json.loads(output.read_text())["annotations"][0]
-    assert annotation["score"] == pytest.approx(annotation["box_score"] / 2)
+@pytest.mark.parametrize("names", [["000139.jpg", "000285.jpg"], ["b.jpg", "c.jpg"]])
+def test_coco_ids_never_change(tmp_path, names):
+    photos, output = make_photos(tmp_path / "photos", *names), tmp_path / "r.json"
+
+    def ids():
+        score_folder(StandIn(), photos, output)
+        images = json.loads(output.read_text())["images"]
+        assert len({image["id"] for image in images}) == len(images)
+        return {image["file_name"]: image["id"] for image in images}
+
+    before = ids()
+    for added in ("cover.jpg", f"copy/{names[0]}", "1.jpg", "a.jpg"):
+        make_photos(photos, added, names[0] if added == "a.jpg" else added)
+        after = ids()
+        assert after.items() > before.items()
+        before = after
+    assert (before["1.jpg"] == 1) == (names[0] == "000139.jpg")
+
+
+@pytest.mark.parametrize("rescores", [False, True])
+def test_the_coco_output_holds_what_to_coco_gives(tmp_path, rescores):
+    photos = make_photos(tmp_path / "photos", "7.jpg")
+    score_folder(model := StandIn(rescores=rescores), photos, output := tmp_path / "r.json")
+    (annotation,) = json.loads(output.read_text())["annotations"]
+    (entry,) = model.predict(photos / "7.jpg").to_coco(7)
+    assert annotation == entry | {"id": 1, "area": 32 * 24, "iscrowd": 0}
 
 
 def test_csv_has_every_image_and_no_formula(photos, tmp_path):
@@ -130,7 +156,11 @@ class TestFormatVersion1:
     def test_a_finished_run_is_recognised_and_written_the_same(self, sample, name):
         summary = self.run(sample, name)
         assert (summary.scored, summary.resumed, summary.kept_labels) == (0, 1, ())
-        assert (sample / name).read_bytes() == (SAMPLE / name).read_bytes()
+        written = (sample / name).read_bytes()
+        if name == "r.json":  # Its annotations gain a key, which repeats their `score`.
+            (annotation,) = json.loads(written)["annotations"]
+            written = written.replace(b', "mask_score": %r' % annotation["score"], b"")
+        assert written == (SAMPLE / name).read_bytes()
         assert snapshot(sample / "drawn") == snapshot(SAMPLE / "drawn")
 
     def test_it_takes_in_a_new_image(self, sample):
@@ -191,6 +221,14 @@ class TestDrawings:
             score_folder(StandIn(), tmp_path / "day1", None, **{option: tmp_path / "out"})
             with pytest.raises(ObjdetError, match="choose another folder"):
                 score_folder(never_loaded, tmp_path / "day2", None, **{option: tmp_path / "out"})
+
+    def test_a_drawing_that_was_edited_far_from_its_start_is_kept(self, tmp_path):
+        photos = make_photos(tmp_path / "photos", "a.bmp", size=(200, 200))
+        score_folder(StandIn(), photos, None, draw=tmp_path / "drawn")
+        drawing = tmp_path / "drawn/a.bmp"
+        drawing.write_bytes(drawing.read_bytes()[:-4] + b"edit")
+        with pytest.raises(ObjdetError, match="would overwrite"):
+            score_folder(never_loaded, photos, None, draw=drawing.parent)
 
     def test_two_images_cannot_share_a_drawing(self, tmp_path):
         photos = make_photos(tmp_path / "photos", "a.gif", "a.gif.jpg")

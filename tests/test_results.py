@@ -114,7 +114,35 @@ def test_coco_entries(result):
 
 def test_coco_entries_carry_mask_scores():
     result = Result([[0, 0, 1, 1]], [0.5], [0], labels=["a"], width=2, height=2, mask_scores=[0.25])
-    assert [(entry["score"], entry["mask_score"]) for entry in result.to_coco(1)] == [(0.5, 0.25)]
+    (entry,) = result.to_coco(1)
+    assert (entry["score"], entry["mask_score"], entry["box_score"]) == (0.25, 0.25, 0.5)
+
+
+def test_a_result_is_searched_by_name_id_or_detection(result):
+    assert "cat" in result and 15 in result and result[1] in result
+    assert "dog" not in result and 0 not in result and "cat" not in result[:0]
+    assert [result.count(wanted) for wanted in ("cat", np.int64(79), result[2], "dog")] == [
+        2,
+        1,
+        1,
+        0,
+    ]
+    assert [result.index("toothbrush"), result.index("cat", 1), result.index(result[2])] == [
+        1,
+        2,
+        2,
+    ]
+    with pytest.raises(ValueError, match="dog"):
+        result.index("dog")
+
+
+def test_a_file_that_was_written_over_is_not_drawn_on(tmp_path):
+    Image.fromarray(GREY).save(path := tmp_path / "snapshot.png")
+    result = made_result(BOXES, source=str(path))
+    Image.fromarray(GREY).save(path, compress_level=0)
+    with pytest.raises(ObjdetError, match="has changed"):
+        result.draw()
+    assert result.draw(path) == result.draw(GREY)
 
 
 def test_a_custom_models_categories_count_from_one():

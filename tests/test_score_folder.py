@@ -11,16 +11,17 @@ import objdet
 from objdet import ObjdetError, score_folder
 from tests.scoring_support import (
     StandIn,
+    in_child,
     make_photos,
     make_video,
     never_loaded,
+    posix_only,
     read_rows,
     snapshot,
 )
 from tests.seeded_models import tiny_model
 
 NAMES = ["a.jpg", "day1/a.jpg", "day1/b.png", "day2/a.jpg", "day2/été 2.JPG"]
-posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork and resource limits")
 
 
 @pytest.fixture
@@ -40,18 +41,6 @@ def keys(path):
 def interrupted(*arguments, after=3, **options):
     with pytest.raises(KeyboardInterrupt):
         score_folder(StandIn(limit=after), *arguments, **options)
-
-
-def in_child(function) -> int:
-    """The exit status of a forked process that runs `function`."""
-    if pid := os.fork():
-        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-    status = 1
-    try:
-        function()
-        status = 0
-    finally:
-        os._exit(status)
 
 
 def test_rows_are_what_predict_gives(photos, output):
@@ -228,6 +217,14 @@ def test_the_same_settings_in_other_words_resume(photos, output):
     assert score_folder(StandIn(), photos, output, classes=["0,1"], min_score=0.3).resumed == 5
 
 
+@pytest.mark.parametrize(
+    ("options", "message"), [({"stride": 5}, "no video"), ({"draw": ""}, "is empty")]
+)
+def test_an_option_that_could_do_nothing_is_refused(photos, output, options, message):
+    with pytest.raises(ObjdetError, match=message):
+        score_folder(never_loaded, photos, output, **options)
+
+
 def test_another_folder_with_the_same_names_is_refused(photos, output):
     score_folder(StandIn(), photos / "day1", output)
     with pytest.raises(ObjdetError, match=r"holds images from .*day1, not from .*day2"):
@@ -341,6 +338,10 @@ class TestVideo:
         before = snapshot(output.parent)
         assert score_folder(StandIn(), clip, output, stride=2, draw=drawn).scored == 0
         assert snapshot(output.parent) == before
+
+    def test_ray_is_refused_for_videos_alone(self, clip, output):
+        with pytest.raises(ObjdetError, match="Ray shares out single images"):
+            score_folder(never_loaded, clip, output, ray=True)
 
     def test_a_cut_video_keeps_its_frames_and_goes_on_once_it_is_whole(self, clip, output):
         whole = clip.read_bytes()

@@ -39,7 +39,7 @@ def _objdet(
     """Object detection and instance segmentation."""
 
 
-@app.command()
+@app.command(cls=shared.OnceOnlyCommand)
 def predict(
     sources: Annotated[
         list[str],
@@ -66,6 +66,9 @@ def predict(
     tile: shared.Tile = None,
     batch_size: shared.BatchSize = None,
     stride: Annotated[int, shared.count("Score every Nth frame of a video.")] = 1,
+    pages: Annotated[
+        bool, Option("--pages", help="Score every page of a TIFF or an animation.")
+    ] = False,
     weights: shared.Weights = None,
     config: shared.Config = None,
     labels: shared.Labels = None,
@@ -84,7 +87,7 @@ def predict(
     from objdet.scoring.files import check_not_input
 
     if output:
-        check_not_input(output, filter(None, (model, weights, config, labels)))
+        check_not_input(output, shared.model_files(model, weights, config, labels))
     load = shared.loader(
         model, weights=weights, config=config, labels=labels, image_size=image_size,
         device=device, precision=precision, backend=backend, calibration=calibration,
@@ -107,6 +110,7 @@ def predict(
                 classes=classes or None,
                 tile=tile,
                 stride=stride,
+                pages=pages,
                 ray=ray,
                 ray_address=ray_address,
                 ray_workers=ray_workers,
@@ -121,7 +125,7 @@ def predict(
         raise Exit(_SOME_FAILED)
 
 
-@app.command("eval")
+@app.command("eval", cls=shared.OnceOnlyCommand)
 def evaluate(
     images: Annotated[Path, Argument(help="The folder of images.", metavar="IMAGES")],
     annotations: Annotated[Path, Argument(help="A COCO annotation file.", metavar="ANNOTATIONS")],
@@ -165,7 +169,7 @@ def evaluate(
     report.report_evaluation(evaluation)
 
 
-@app.command()
+@app.command(cls=shared.OnceOnlyCommand)
 def models() -> None:
     """List the zoo, with published AP on COCO."""
     rows = [
@@ -180,7 +184,7 @@ def models() -> None:
     report.print_table([("name", "box AP", "mask AP", "licence", "checked on"), *rows])
 
 
-@app.command()
+@app.command(cls=shared.OnceOnlyCommand)
 def download(
     names: Annotated[
         list[str] | None,
@@ -199,7 +203,7 @@ def download(
             print(fetch(entry))
 
 
-@app.command()
+@app.command(cls=shared.OnceOnlyCommand)
 def inspect(
     file: Annotated[str, Argument(help="A checkpoint, or a zoo name.", metavar="FILE")],
     weights: shared.Weights = None,
@@ -214,7 +218,7 @@ def inspect(
     report.print_table([(what, f"{value}  [{source}]") for what, value, source in facts])
 
 
-@app.command()
+@app.command(cls=shared.OnceOnlyCommand)
 def export(
     model: Annotated[str, Argument(help=shared.MODEL_HELP, metavar="MODEL")],
     output: Annotated[
@@ -234,7 +238,7 @@ def export(
 
     if output.suffix.lower() != ".onnx":
         raise ObjdetError(f"{output}: the output must end in .onnx")
-    check_not_input(output, filter(None, (model, weights, config, labels)))
+    check_not_input(output, shared.model_files(model, weights, config, labels))
     if output.exists() and not overwrite:
         raise ObjdetError(f"{output} exists; pass --overwrite to replace it")
     load = shared.loader(

@@ -1,18 +1,34 @@
 """The options that several commands share, under their Python names."""
 
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import BadParameter, Option
+from typer.core import TyperCommand
 
 import objdet
+from objdet.errors import ObjdetError
 
 if TYPE_CHECKING:
     from objdet.detector import Detector
 
 _GIGAPIXEL = 1_000_000_000
+
+
+class OnceOnlyCommand(TyperCommand):
+    """Refuses an option that is given twice, of which the parser would keep just the last."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for option, times in Counter(given).items():
+            if times > 1 and not option.multiple:
+                raise ObjdetError(
+                    f"{max(option.opts, key=len)} was given {times} times; give it once"
+                )
+        return super().parse_args(ctx, args)
 
 
 def _fraction(value: float | None) -> float | None:
@@ -40,8 +56,13 @@ Model = Annotated[
     str | None,
     Option("--model", "-m", help=f"{MODEL_HELP} [default: detr_resnet50]", metavar="MODEL"),
 ]
-Weights = Annotated[Path | None, _file("Your own weights for a zoo architecture.")]
-Config = Annotated[Path | None, _file("The checkpoint's training config.")]
+Weights = Annotated[
+    Path | None,
+    Option(help="Your own weights for a zoo model: a file or folder.", exists=True, metavar="PATH"),
+]
+Config = Annotated[
+    str | None, Option(help="The checkpoint's training config, or `defaults`.", metavar="FILE")
+]
 Labels = Annotated[Path | None, _file("Class names: one a line, or a COCO annotation file.")]
 ImageSize = Annotated[int | None, count("The side of a square input, or else the shorter side.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N or mps.", metavar="NAME")]
@@ -76,6 +97,12 @@ def loader(model: str | None, **options: Any) -> Callable[[], "Detector"]:
         find_model(name)
     _allow_a_gigapixel()
     return lambda: objdet.load(name, **options)
+
+
+def model_files(*sources: str | Path | None) -> list[Path]:
+    """The files that these model options name, which no output may replace."""
+    paths = [Path(str(source).removeprefix("hf:")) for source in sources if source]
+    return [*paths, *(file for path in paths for file in path.glob("*config.json"))]
 
 
 def _allow_a_gigapixel() -> None:

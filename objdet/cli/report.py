@@ -38,10 +38,31 @@ def report_summary(summary: "Summary") -> None:
         say(f"{count:>9,}  {label}")
     if kept := summary.kept_labels:
         say(f"Left {_counted(len(kept), 'edited or foreign label file')} alone, such as {kept[0]}")
+    _report_passed_over(summary)
     for image, error in failures[:_FAILURES_SHOWN]:
         say(f"objdet: {image}: {error}")
     if len(failures) > _FAILURES_SHOWN:
         say(f"objdet: and {len(failures) - _FAILURES_SHOWN:,} more, in the rows with an error")
+
+
+def _report_passed_over(summary: "Summary") -> None:
+    if videos := summary.skipped_videos:
+        say(
+            f"Passed over {_counted(len(videos), 'video')}, such as {videos[0]}; "
+            'to include videos, name them, or give "FOLDER/**/*" as the source'
+        )
+    if summary.skipped_pages:
+        say(
+            f"Passed over {_counted(summary.skipped_pages, 'further page')} of TIFFs or "
+            "animations; to include them, add --pages"
+        )
+    if files := summary.unsupported_files:
+        say(
+            f"Passed over {_counted(len(files), 'file')} in unsupported formats, such as "
+            f"{files[0]}; to include them, convert them to JPEG, PNG or TIFF"
+        )
+    if summary.lost_frames:
+        say(f"Lost {_counted(summary.lost_frames, 'video frame')}, too damaged to decode")
 
 
 def print_evaluation(evaluation: "Evaluation") -> None:

@@ -1,5 +1,6 @@
 """COCO's average precision, from faster-coco-eval, one class at a time."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -30,9 +31,8 @@ def class_curves(
     truths: list[dict[str, Any]],
     detections: list[dict[str, Any]],
     sizes: Sequence[tuple[int, int]],
-    cap: int,
 ) -> Curves:
-    """One class's precision curves. `image_id` indexes `sizes`; `cap` limits an image's detections.
+    """One class's precision curves. `image_id` indexes `sizes`, and every detection counts.
 
     Classes do not affect each other, so only one class's records need to exist at a time.
     """
@@ -49,7 +49,9 @@ def class_curves(
         return made
 
     evaluator = COCOeval_faster(dataset(truths), dataset(detections), kind, rle_iou_max_workers=1)
-    evaluator.params.maxDets = [cap]
+    # The model has applied its own cap. COCO's 100 would count what it found beyond as missed.
+    per_image = Counter(record["image_id"] for record in detections)
+    evaluator.params.maxDets = [max(per_image.values(), default=1)]
     evaluator.evaluate()
     evaluator.accumulate()
     precision = np.asarray(evaluator.eval["precision"])[:, :, 0, :, 0]

@@ -7,6 +7,8 @@ from functools import cache
 from pathlib import Path
 
 from objdet.errors import ObjdetError
+from objdet.images import Frame, read_pages
+from objdet.listing import suffix_of
 from objdet.results import Result
 from objdet.scoring.mirror import LEDGER, Mirror
 from objdet.scoring.rows import Row, encode_row
@@ -22,7 +24,7 @@ def drawing_name(key: str) -> str:
     """The source's own name. A new suffix is added to the old one, to keep a.gif from a.jpg."""
     if is_video(key):
         return key if key.lower().endswith(".mp4") else f"{key}.mp4"
-    return key if key[key.rfind(".") :].lower() in _KEPT_SUFFIXES else f"{key}.jpg"
+    return key if suffix_of(key) in _KEPT_SUFFIXES else f"{key}.jpg"
 
 
 class Drawings:
@@ -34,12 +36,7 @@ class Drawings:
         for key in sources.keys:
             if key in renamed:
                 raise ObjdetError(f"{renamed[key]} and {key} would have one drawing; rename one")
-            name = drawing_name(key)
-            if self._mirror.has(name) and not self._mirror.is_about(name, self._root / key):
-                raise ObjdetError(
-                    f"drawing {key} would overwrite {folder / name}, which is not objdet's "
-                    "drawing of it; choose another folder for the drawings"
-                )
+            self._check_replaceable(drawing_name(key), key)
 
     def write(self, row: Row, *, is_new: bool) -> None:
         """A new row is always drawn: its picture may have changed, even if the row has not."""
@@ -51,8 +48,7 @@ class Drawings:
         if not is_new and self._mirror.is_made_from(name, content):
             return
         picture = Result.from_dict(row).draw(source)
-        suffix = name[name.rfind(".") :].lower()
-        if longest := _LONGEST_SIDE.get(suffix):
+        if longest := _LONGEST_SIDE.get(suffix_of(name)):
             picture.thumbnail((longest, longest))
         with self._mirror.writing(name, source, content) as draft:
             picture.save(draft, None, **({"quality": 90} if longest else {}))
@@ -63,16 +59,39 @@ class Drawings:
     def write_video(self, key: str, rows: Iterator[Row], *, stride: int, run: bytes) -> None:
         """Decodes the video again in step with `rows`, so that earlier runs' rows serve too."""
         source = self._root / key
-        frames = read_frames(source, stride=stride)
+        frames = read_frames(source, stride=stride, on_lost=lambda indices: None)
         with (
             self._mirror.writing(drawing_name(key), source, run) as draft,
             VideoWriter(draft, like=source, stride=stride) as writer,
         ):
             for row in rows:
-                frame = next((frame for frame in frames if frame.index == row["frame"]), None)
-                if frame is None:
-                    raise ObjdetError(f"{key} has changed since it was scored")
+                frame = _frame_of(row, frames)
                 writer.write(Result.from_dict(row).draw(frame), frame.time)
+
+    def write_pages(self, key: str, rows: Iterator[Row], *, is_new: bool) -> None:
+        """A picture for each page: `scan.tif.0.png` for the first of `scan.tif`."""
+        source = self._root / key
+        pages = read_pages(source)
+        for row in rows:
+            name, content = f"{key}.{row['frame']}.png", encode_row(row)
+            self._check_replaceable(name, key)
+            if is_new or not self._mirror.is_made_from(name, content):
+                with self._mirror.writing(name, source, content) as draft:
+                    Result.from_dict(row).draw(_frame_of(row, pages)).save(draft)
+
+    def _check_replaceable(self, name: str, key: str) -> None:
+        if self._mirror.has(name) and not self._mirror.is_about(name, self._root / key):
+            raise ObjdetError(
+                f"drawing {key} would overwrite {self._mirror.folder / name}, which is not "
+                "objdet's drawing of it; choose another folder for the drawings"
+            )
+
+
+def _frame_of(row: Row, frames: Iterator[Frame]) -> Frame:
+    for frame in frames:
+        if frame.index == row["frame"]:
+            return frame
+    raise ObjdetError(f"{row['image']} has changed since it was scored")
 
 
 def without_drawings(sources: Sources, draw: Path | None) -> Sources:
@@ -101,4 +120,5 @@ def without_drawings(sources: Sources, draw: Path | None) -> Sources:
     keys = [key for key in sources.keys if not is_drawing(key)]
     if not keys:
         raise ObjdetError(f"{sources.root}: no images found but objdet's own drawings")
-    return replace(sources, keys=keys)
+    passed_over = [key for key in sources.passed_over if not is_drawing(key)]
+    return replace(sources, keys=keys, passed_over=passed_over)

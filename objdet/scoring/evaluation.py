@@ -4,8 +4,8 @@ import os
 import re
 import unicodedata
 from array import array
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Unpack
@@ -13,14 +13,14 @@ from typing import Any, Unpack
 from pycocotools import mask as coco_mask  # type: ignore[import-untyped]
 
 from objdet.errors import ObjdetError
+from objdet.paths import expand_home
 from objdet.results import Result
 from objdet.scoring.annotations import Annotation, Dataset, Image, mask_of, read_annotations
 from objdet.scoring.average_precision import AveragePrecision, average, class_curves
+from objdet.scoring.geometry import check_geometry
 from objdet.scoring.progress import progress_bar
 from objdet.scoring.rows import ModelSource, Options, chosen_classes, ready_model
 from objdet.scoring.sources import StrPath
-
-_COCO_CAP = 100
 
 
 @dataclass(frozen=True)
@@ -84,12 +84,14 @@ def evaluate(
     evaluation settings. Categories are matched with classes by name. A missing or broken image
     raises, since an AP without it would be another number.
     """
-    dataset = read_annotations(Path(annotations).expanduser())
+    dataset = read_annotations(expand_home(annotations))
     # Equal scores rank by image, and COCO's order of images is that of their ids.
     listed = sorted(
         dataset["images"], key=lambda image: (isinstance(image["id"], str), image["id"])
     )
-    paths = _image_paths(Path(images).expanduser(), listed)
+    paths = _image_paths(expand_home(images), listed)
+    stated = {i["id"]: (i.get("width") or 0, i.get("height") or 0) for i in listed}
+    check_geometry(dataset, stated, annotations)
     detector, options = ready_model(model, options)
     detector = detector.for_evaluation()
 
@@ -97,9 +99,10 @@ def evaluate(
         number: detector.labels[number]
         for number in chosen_classes(detector.labels, options.get("classes"))
     }
-    names, annotated = _by_category(dataset)
+    key_of = _name_keys(detector.labels)
+    names, annotated = _by_category(dataset, key_of)
     matches = {
-        number: key for number, label in chosen.items() if (key := _plain(label)) in annotated
+        number: key for number, label in chosen.items() if (key := key_of(label)) in annotated
     }
     truths = {key: annotated[key] for key in annotated if key in matches.values()}
     if not truths:
@@ -122,24 +125,25 @@ def evaluate(
             advance(1)
 
     positions = {image["id"]: position for position, image in enumerate(listed)}
-    cap = max(_COCO_CAP, options.get("max_detections") or 0)
+    if (measured := dict(zip(positions, sizes, strict=True))) != stated:
+        check_geometry(dataset, measured, annotations)
     box_curves, mask_curves = {}, {}
     for key, group in truths.items():
         records = [
             _truth(truth, positions[truth["image_id"]], sizes, with_masks) for truth in group
         ]
-        box_curves[names[key]] = class_curves("bbox", records, found[key].box_records(), sizes, cap)
+        box_curves[names[key]] = class_curves("bbox", records, found[key].box_records(), sizes)
         if with_masks:
             masks = found[key].mask_records(sizes)
-            mask_curves[names[key]] = class_curves("segm", records, masks, sizes, cap)
+            mask_curves[names[key]] = class_curves("segm", records, masks, sizes)
 
-    known = set(map(_plain, detector.labels))
+    known = set(map(key_of, detector.labels))
     return Evaluation(
         images=len(paths),
         box=average(box_curves),
         mask=average(mask_curves) if with_masks else None,
         unmatched_categories=tuple(names[key] for key in annotated if key not in known),
-        unmatched_labels=tuple(label for label in chosen.values() if _plain(label) not in names),
+        unmatched_labels=tuple(label for label in chosen.values() if key_of(label) not in names),
         boxes_without_masks=unmasked if detector.has_masks else 0,
     )
 
@@ -149,14 +153,22 @@ def _plain(name: str) -> str:
     return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFC", name).casefold()).strip()
 
 
+def _name_keys(labels: Sequence[str]) -> Callable[[str], str]:
+    """What names match by: their plain form, unless two classes share it, as "A" and "a" do."""
+    spellings = Counter(map(_plain, set(labels)))
+    return lambda name: name if spellings[_plain(name)] > 1 else _plain(name)
+
+
 def _some(names: Sequence[str]) -> str:
     return ", ".join(names[:5]) + (", ..." if len(names) > 5 else "")
 
 
-def _by_category(dataset: Dataset) -> tuple[dict[str, str], dict[str, list[Annotation]]]:
-    """By plain name: every category's own name, and the annotations of those with any to find."""
-    names = {_plain(category["name"]): category["name"] for category in dataset["categories"]}
-    keys = {category["id"]: _plain(category["name"]) for category in dataset["categories"]}
+def _by_category(
+    dataset: Dataset, key_of: Callable[[str], str]
+) -> tuple[dict[str, str], dict[str, list[Annotation]]]:
+    """By key: every category's own name, and the annotations of those with any to find."""
+    names = {key_of(category["name"]): category["name"] for category in dataset["categories"]}
+    keys = {category["id"]: key_of(category["name"]) for category in dataset["categories"]}
     groups = defaultdict(list)
     for annotation in dataset["annotations"]:
         groups[keys[annotation["category_id"]]].append(annotation)

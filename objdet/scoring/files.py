@@ -7,6 +7,9 @@ from pathlib import Path
 
 from objdet.errors import ObjdetError
 
+# An edit to one of these may leave its size and its first bytes as they were.
+UNCOMPRESSED = (".bmp", ".dib", ".pbm", ".pgm", ".pnm", ".ppm", ".tga", ".tif", ".tiff", ".txt")
+
 _HEAD_BYTES = 1 << 16
 
 
@@ -15,6 +18,11 @@ def quick_digest(path: Path) -> bytes:
     with path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size
         return hashlib.sha256(b"%d\0%b" % (size, file.read(_HEAD_BYTES))).digest()
+
+
+def whole_digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
 
 
 def sync(path: Path) -> None:

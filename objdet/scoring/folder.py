@@ -6,24 +6,23 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, Unpack
+from typing import BinaryIO, Unpack
 
 from objdet.errors import ObjdetError, import_extra
-from objdet.options import choose_thresholds, positive
+from objdet.images import count_pages
+from objdet.options import positive
+from objdet.paths import expand_home
 from objdet.scoring.drawings import Drawings, without_drawings
 from objdet.scoring.files import check_not_input
 from objdet.scoring.journal import Journal
 from objdet.scoring.ray_data import ray_rows
 from objdet.scoring.ray_session import ray_session
-from objdet.scoring.rows import ModelSource, Options, chosen_classes, image_rows, ready_model
+from objdet.scoring.rows import ModelSource, Options, image_rows, ready_model
 from objdet.scoring.run import Run
-from objdet.scoring.sources import StrPath, find_sources, is_video
+from objdet.scoring.settings import run_settings
+from objdet.scoring.sources import Sources, StrPath, find_sources, is_video
 from objdet.scoring.summary import Summary
 from objdet.scoring.yolo import YoloLabels
-
-if TYPE_CHECKING:
-    from objdet.detector import Detector
 
 
 def score_folder(
@@ -35,6 +34,7 @@ def score_folder(
     yolo: StrPath | None = None,
     overwrite: bool = False,
     stride: int = 1,
+    pages: bool = False,
     ray: bool = False,
     ray_address: str | None = None,
     ray_workers: int | None = None,
@@ -52,6 +52,7 @@ def score_folder(
         yolo: A folder for YOLO label files.
         overwrite: Discard what `output` holds, and start again.
         stride: Score every this-many frames of a video.
+        pages: Score every page of a TIFF or an animation, like a video's frames.
         ray: Score on Ray: the one that is running in this process, or else a local one.
         ray_address: Score on the Ray cluster at this address.
         ray_workers: The number of Ray actors. By default one per GPU, or else per four cores.
@@ -65,31 +66,46 @@ def score_folder(
     ray_workers = None if ray_workers is None else positive("ray_workers", ray_workers)
     if ray_workers is not None and not on_ray:
         raise ObjdetError("ray_workers needs ray or ray_address")
+    if "" in (draw, yolo):
+        raise ObjdetError("the name of the folder for draw or yolo is empty")
 
     try:
         with ExitStack() as stack:
-            draw_folder, yolo_folder = (_path(name) if name else None for name in (draw, yolo))
+            draw_folder, yolo_folder = (
+                expand_home(name) if name else None for name in (draw, yolo)
+            )
             sources = without_drawings(find_sources(source), draw_folder)
             if any(map(is_video, sources.keys)):
                 import_extra("av", "video", "reading video")
+            page_counts = _page_counts(sources)
+            framed = {*filter(is_video, sources.keys), *(page_counts if pages else ())}
+            if yolo and pages and page_counts:
+                raise ObjdetError(
+                    f"{next(iter(page_counts))} has several pages, but only one YOLO label file"
+                )
+            if on_ray and len(framed) == len(sources.keys):
+                raise ObjdetError("Ray shares out single images, and the sources hold none")
             drawings = Drawings(draw_folder, sources) if draw_folder else None
             labels = YoloLabels(yolo_folder, sources) if yolo_folder else None
             sink: Journal | BinaryIO | None
             if isinstance(output, str | os.PathLike):
-                check_not_input(_path(output), sources.named)
-                sink = Journal(_path(output), sources.root, overwrite=overwrite)
+                check_not_input(expand_home(output), sources.named)
+                sink = Journal(expand_home(output), sources.root, overwrite=overwrite)
                 stack.enter_context(sink.locked())
             else:
                 sink = output
+            # A run that exists has its stride already, and is checked against that.
+            if stride > 1 and not framed and not (isinstance(sink, Journal) and sink.is_resuming):
+                raise ObjdetError("stride skips frames of a video, and the sources hold no video")
             if on_ray:
                 stack.enter_context(ray_session(ray_address))
 
             detector, options = ready_model(model, options)
-            settings = _settings(detector, options, stride)
+            settings = run_settings(detector, options, stride)
             if labels:
                 labels.check_classes(detector.labels)
             if isinstance(sink, Journal):
-                sink.begin(detector.name, detector.labels, settings)
+                settings = sink.begin(detector, settings)
             if labels:
                 labels.write_classes(detector.labels)
             score = partial(ray_rows, workers=ray_workers) if on_ray else image_rows
@@ -101,7 +117,9 @@ def score_folder(
                 yolo=labels,
                 options=options,
                 stride=stride,
-                settings=json.dumps(settings).encode(),
+                page_counts=page_counts,
+                pages=pages,
+                settings=json.dumps(settings, sort_keys=True).encode(),
                 score=lambda keys: score(detector, sources.root, keys, options),
                 threads=stack.enter_context(ThreadPoolExecutor(min(8, os.cpu_count() or 1))),
                 progress=progress,
@@ -116,26 +134,7 @@ def score_folder(
         raise ObjdetError(f"{place}{error.strerror or error}{advice}") from error
 
 
-def _path(name: StrPath) -> Path:
-    return Path(name).expanduser()
-
-
-def _settings(model: "Detector", options: Options, stride: int) -> dict[str, Any]:
-    """Whatever changes a row, with defaults filled in, so that naming a default changes nothing."""
-    limits = choose_thresholds(
-        model.thresholds,
-        options.get("min_score"),
-        options.get("iou_threshold"),
-        options.get("max_detections"),
-    )
-    classes, tile = options.get("classes"), options.get("tile")
-    return {
-        "fingerprint": model.fingerprint,
-        "precision": model.precision,
-        "min_score": limits.min_score,
-        "iou_threshold": limits.iou_threshold,
-        "max_detections": limits.max_detections,
-        "classes": None if classes is None else chosen_classes(model.labels, classes),
-        "tile": tile and int(tile),
-        "stride": stride,
-    }
+def _page_counts(sources: Sources) -> dict[str, int]:
+    """Of the files that have several pages."""
+    counts = ((key, count_pages(f"{sources.root}/{key}")) for key in sources.keys)
+    return {key: count for key, count in counts if count > 1}

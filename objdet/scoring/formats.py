@@ -3,6 +3,7 @@
 import csv
 import json
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO, TypeAlias
@@ -10,7 +11,8 @@ from typing import Any, TextIO, TypeAlias
 from pycocotools import mask as coco_mask  # type: ignore[import-untyped]
 
 from objdet import coco
-from objdet.errors import import_extra
+from objdet.errors import ObjdetError, import_extra
+from objdet.scoring.image_ids import assign_ids, written_ids
 from objdet.scoring.rows import Row
 
 FORMAT_VERSION = 1
@@ -26,11 +28,11 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", "'")
 _ROW_GROUP = 2048
 
 
-def write_coco(path: Path, rows: Rows, labels: Sequence[str]) -> None:
-    """A COCO dataset whose annotations carry scores."""
-    category_ids = coco.CATEGORY_IDS if tuple(labels) == coco.LABELS else range(1, len(labels) + 1)
+def write_coco(path: Path, rows: Rows, labels: Sequence[str], earlier: Path) -> None:
+    """A COCO dataset whose annotations carry scores. Images keep their ids from `earlier`."""
+    category_ids = coco.category_ids(labels)
     categories = ({"id": id_, "name": name} for id_, name in zip(category_ids, labels, strict=True))
-    images, errors = _coco_images(rows())
+    images, errors = _coco_images(rows(), earlier)
 
     def annotations() -> Iterator[dict[str, Any]]:
         scored = (row for row in rows() if "error" not in row)
@@ -40,8 +42,7 @@ def write_coco(path: Path, rows: Rows, labels: Sequence[str]) -> None:
             for found in row["detections"]
         )
         for number, (image_id, found) in enumerate(pairs, start=1):
-            category_id = category_ids[found["class_id"]]
-            yield {"id": number, "image_id": image_id, "category_id": category_id} | _shape(found)
+            yield _annotation(number, coco.entry(found, image_id, category_ids[found["class_id"]]))
 
     fields = ("id", "file_name", "width", "height", "frame", "time")
     info = {"description": "Detections by objdet", "objdet_format": FORMAT_VERSION}
@@ -54,7 +55,7 @@ def write_coco(path: Path, rows: Rows, labels: Sequence[str]) -> None:
         file.write("}\n")
 
 
-def _coco_images(rows: Iterator[Row]) -> tuple[list[list[Any]], list[Row]]:
+def _coco_images(rows: Iterator[Row], earlier: Path) -> tuple[list[list[Any]], list[Row]]:
     """Each image's id, name, size and place in its video; and the error rows."""
     images: list[list[Any]] = []
     errors: list[Row] = []
@@ -62,27 +63,21 @@ def _coco_images(rows: Iterator[Row]) -> tuple[list[list[Any]], list[Row]]:
         if "error" in row:
             errors.append(row)
             continue
-        stem = row["image"].rpartition("/")[2].rpartition(".")[0]
-        # COCO's own files are named by their id. Past 15 digits, JSON readers round it.
-        id_ = int(stem) if stem.isdecimal() and len(stem) <= 15 else None
-        stamp = [row["frame"], row["time"]] if "frame" in row else []
-        images.append([id_, row["image"], row["width"], row["height"], *stamp])
-    if len({image[0] for image in images} - {None}) < len(images):
-        for number, image in enumerate(images, start=1):
-            image[0] = number
+        moment = [row["frame"], row["time"]] if "frame" in row else []
+        images.append([None, row["image"], row["width"], row["height"], *moment])
+    keys = [(name, moment[0] if moment else None) for _, name, _, _, *moment in images]
+    for image, id_ in zip(images, assign_ids(keys, written_ids(earlier)), strict=True):
+        image[0] = id_
     return images, errors
 
 
-def _shape(found: dict[str, Any]) -> dict[str, Any]:
-    x1, y1, x2, y2 = found["box"]
-    width, height = round(x2 - x1, 4), round(y2 - y1, 4)
-    shape = {"bbox": [x1, y1, width, height], "area": round(width * height, 4), "iscrowd": 0}
-    if "mask" in found:
-        shape |= {"segmentation": found["mask"], "area": int(coco_mask.area(found["mask"]))}
-    if "mask_score" in found:
-        # Evaluators rank by `score`, and a model that scores its masks is ranked by that.
-        return shape | {"score": found["mask_score"], "box_score": found["score"]}
-    return shape | {"score": found["score"]}
+def _annotation(number: int, entry: dict[str, Any]) -> dict[str, Any]:
+    """A results entry, with what a dataset needs besides."""
+    _, _, width, height = entry["bbox"]
+    mask = entry.get("segmentation")
+    area = int(coco_mask.area(mask)) if mask else round(width * height, 4)
+    place = {name: entry[name] for name in ("image_id", "category_id", "bbox")}
+    return {"id": number, **place, "area": area, "iscrowd": 0} | entry
 
 
 def _write_list(file: TextIO, name: str, items: Iterator[dict[str, Any]]) -> None:
@@ -117,7 +112,7 @@ def _as_text(cell: str) -> str:
 
 def write_parquet(path: Path, rows: Rows, labels: Sequence[str]) -> None:
     """A row per image, with its detections nested."""
-    pa, parquet = import_parquet()
+    pa, parquet = _import_parquet()
     text, whole, real = pa.string(), pa.int64(), pa.float64()
     mask = pa.struct({"size": pa.list_(whole), "counts": text})
     what = {"class_id": whole, "label": text, "score": real, "box": pa.list_(real)}
@@ -133,7 +128,7 @@ def write_parquet(path: Path, rows: Rows, labels: Sequence[str]) -> None:
             writer.write_table(pa.Table.from_pylist(group, schema))
 
 
-def import_parquet() -> tuple[Any, Any]:
+def _import_parquet() -> tuple[Any, Any]:
     purpose = "a .parquet output"
     return (
         import_extra("pyarrow", "parquet", purpose),
@@ -149,8 +144,19 @@ def _with_valid_text(row: Row) -> Row:
     }
 
 
-WRITERS: dict[str, Callable[[Path, Rows, Sequence[str]], None]] = {
-    ".json": write_coco,
-    ".csv": write_csv,
-    ".parquet": write_parquet,
-}
+Writer: TypeAlias = Callable[[Path, Rows, Sequence[str]], None]
+
+
+def writer_for(output: Path) -> Writer | None:
+    """What makes a draft of `output` from the rows. None for JSON Lines, which are the rows."""
+    writers: dict[str, Writer | None] = {
+        ".jsonl": None,
+        ".json": partial(write_coco, earlier=output),
+        ".csv": write_csv,
+        ".parquet": write_parquet,
+    }
+    if (suffix := output.suffix.lower()) not in writers:
+        raise ObjdetError(f"{output}: the output must end in .jsonl, .json, .csv or .parquet")
+    if suffix == ".parquet":
+        _import_parquet()
+    return writers[suffix]

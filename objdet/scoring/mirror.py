@@ -1,5 +1,6 @@
 """A folder with a file for each image, in which only objdet's own files are ever replaced."""
 
+import errno
 import hashlib
 import os
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from pathlib import Path
 from uuid import uuid4
 
 from objdet.errors import ObjdetError
-from objdet.scoring.files import append, quick_digest
+from objdet.scoring.files import UNCOMPRESSED, append, quick_digest, whole_digest
 
 LEDGER = ".objdet-files-v1"
 
@@ -18,13 +19,14 @@ class Mirror:
     """A hidden ledger has a line of three digests for each file that was written here.
 
     They say that the file is ours, which source it is about, and what it was made from. All three
-    depend on the file's name, size and first bytes, so an edit or a stranger's file matches none.
+    depend on the file's name and content, so an edit or a stranger's file matches none.
     """
 
     def __init__(self, folder: Path) -> None:
         self.folder = Path(os.path.realpath(folder))
         if self.folder.exists() and not self.folder.is_dir():
             raise ObjdetError(f"{folder} is not a folder")
+        self._has_written = False
 
     def has(self, name: str) -> bool:
         return os.path.lexists(f"{self.folder}/{name}")
@@ -41,6 +43,7 @@ class Mirror:
     @contextmanager
     def writing(self, name: str, source: Path, content: bytes) -> Iterator[Path]:
         """A path to write to, which then takes the place of `name`."""
+        self._check_in_place()
         target = self.folder / name
         target.parent.mkdir(parents=True, exist_ok=True)
         # Hidden, and with the suffix from which the writer takes the format.
@@ -49,13 +52,20 @@ class Mirror:
             yield draft
             # Noted before the rename, so that a kill never leaves a file that looks foreign. The
             # line break comes first, to end a line that a full disk tore.
-            identity = _identity(name, draft)
+            identity = next(_identities(name, draft))
             facts = (b"", self._way_to(source), content)
             line = b" ".join(_digest(identity, fact) for fact in facts)
             append(self.folder / LEDGER, b"\n" + line)
+            self._has_written = True
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
+
+    def _check_in_place(self) -> None:
+        """A folder that was made anew would lack the files written so far."""
+        if self._has_written and not (self.folder / LEDGER).exists():
+            reason = "it was moved or deleted during the run"
+            raise FileNotFoundError(errno.ENOENT, reason, str(self.folder))
 
     @cached_property
     def _ledger(self) -> set[bytes]:
@@ -66,7 +76,7 @@ class Mirror:
         path = self.folder / name
         if not (self._ledger and path.is_file()):
             return False
-        return _digest(_identity(name, path), fact) in self._ledger
+        return any(_digest(identity, fact) in self._ledger for identity in _identities(name, path))
 
     def _way_to(self, source: Path) -> bytes:
         """Relative where possible, so that photos and their drawings can move together."""
@@ -75,8 +85,12 @@ class Mirror:
         return os.fsencode(os.path.relpath(source, self.folder) if same_drive else source)
 
 
-def _identity(name: str, path: Path) -> bytes:
-    return quick_digest(path) + os.fsencode(name) + b"\0"
+def _identities(name: str, path: Path) -> Iterator[bytes]:
+    """The one to write down, then the one that objdet 0.1.0 wrote down for every kind of file."""
+    ending = os.fsencode(name) + b"\0"
+    if name.lower().endswith(UNCOMPRESSED):
+        yield whole_digest(path) + ending
+    yield quick_digest(path) + ending
 
 
 def _digest(identity: bytes, fact: bytes) -> bytes:

@@ -2,14 +2,16 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
 
+from objdet import batching
 from objdet.errors import ObjdetError
+from objdet.images import Frame
 from objdet.options import choose_classes
 from objdet.results import Result
 from objdet.scoring.stamps import Stamp, take_stamp
-from objdet.video import read_frames
 
 if TYPE_CHECKING:
     from objdet.detector import Detector
@@ -18,6 +20,8 @@ Row: TypeAlias = dict[str, Any]
 # A row, and the stamp of its file if it is the first row made from it.
 Scored: TypeAlias = tuple[Row, Stamp | None]
 ModelSource: TypeAlias = "Detector | Callable[[], Detector]"
+
+_STAMP_THREADS = 4
 
 
 class Options(TypedDict, total=False):
@@ -73,13 +77,21 @@ def image_rows(
     model: "Detector", root: Path, keys: Sequence[str], options: Options
 ) -> Iterator[list[Scored]]:
     """The rows of each batch as it ends."""
+    stamps: dict[int, Stamp | None] = {}
 
-    def scored(key: str, outcome: Result | ObjdetError) -> Scored:
-        path = root / key
-        return make_row(key, path, outcome), take_stamp(path)
+    def stamped_paths(threads: ThreadPoolExecutor) -> Iterator[Path]:
+        # Stamped before it is read, so a file that is replaced at any time after shows as changed.
+        futures = (threads.submit(take_stamp, root / key) for key in keys)
+        for position, stamp in enumerate(batching.in_order(futures, ahead=_STAMP_THREADS)):
+            stamps[position] = stamp
+            yield root / keys[position]
 
-    for batch in model.predict_batches((root / key for key in keys), **options):
-        yield [scored(keys[position], outcome) for position, outcome in batch]
+    with ThreadPoolExecutor(_STAMP_THREADS) as threads:
+        for batch in model.predict_batches(stamped_paths(threads), **options):
+            yield [
+                (make_row(keys[position], root / keys[position], outcome), stamps.pop(position))
+                for position, outcome in batch
+            ]
 
 
 def in_order(batches: Iterator[list[Scored]], keys: Sequence[str]) -> Iterator[list[Scored]]:
@@ -95,24 +107,23 @@ def in_order(batches: Iterator[list[Scored]], keys: Sequence[str]) -> Iterator[l
         yield due
 
 
-def video_rows(
-    model: "Detector", root: Path, key: str, options: Options, *, stride: int, after: int
+def frame_rows(
+    model: "Detector", root: Path, key: str, frames: Iterator[Frame], options: Options
 ) -> Iterator[Row]:
-    """A row for each frame whose index is above `after`, then an error row if the file breaks."""
-    stamps: list[tuple[int, float]] = []
+    """A row for each frame or page, then an error row if the file breaks."""
+    moments: list[tuple[int, float]] = []
     failures: list[Row] = []
 
-    def pictures() -> Iterator[Any]:
+    def pictures() -> Iterator[Frame]:
         # Ending quietly lets the frames that still wait for their batch be scored.
         try:
-            for frame in read_frames(root / key, stride=stride):
-                if frame.index > after:
-                    stamps.append((frame.index, frame.time))
-                    yield frame
+            for frame in frames:
+                moments.append((frame.index, frame.time))
+                yield frame
         except ObjdetError as error:
             failures.append(make_row(key, root / key, error))
 
     for result in model.predict_many(pictures(), **options):
-        index, time = stamps.pop(0)
+        index, time = moments.pop(0)
         yield {"image": key, "frame": index, "time": time} | make_row(key, None, result)
     yield from failures

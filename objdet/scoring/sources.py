@@ -9,15 +9,19 @@ from pathlib import Path
 from typing import TypeAlias
 
 from objdet.errors import ObjdetError
-from objdet.listing import IMAGE_SUFFIXES, list_images
+from objdet.listing import IMAGE_SUFFIXES, OtherFile, list_images, suffix_of
+from objdet.paths import expand_home
 from objdet.textfiles import read_lines
-from objdet.video import VIDEO_SUFFIXES
+from objdet.video import VIDEO_SUFFIXES, looks_like_video
 
 StrPath: TypeAlias = str | os.PathLike[str]
 
 LIST_SUFFIXES = (".txt", ".lst")
-_VIDEO_ENDINGS = tuple(VIDEO_SUFFIXES)
-_MEDIA_ENDINGS = (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES)
+# Pictures that objdet cannot decode: cameras' raw files, and scientific and editors' formats.
+_UNSUPPORTED_SUFFIXES = frozenset({
+    ".arw", ".cr2", ".cr3", ".czi", ".dcm", ".dng", ".exr", ".fits", ".hdr", ".jxl", ".nd2", ".nef",
+    ".orf", ".pdf", ".pef", ".psd", ".raf", ".rw2", ".srw", ".svs",
+})  # fmt: skip
 _WILDCARD = re.compile(r"[*?[]")
 
 
@@ -26,15 +30,17 @@ class Sources:
     """The files to score, as `keys`: paths below `root`, with forward slashes, each listed once.
 
     `root` is the deepest folder that holds every source. `named` are the sources that were files.
+    `passed_over` has the keys of the videos and unsupported pictures that lay in a folder.
     """
 
     root: Path
     keys: list[str]
     named: list[Path]
+    passed_over: list[str]
 
 
 def is_video(key: str) -> bool:
-    return key.lower().endswith(_VIDEO_ENDINGS)
+    return suffix_of(key) in VIDEO_SUFFIXES
 
 
 def find_sources(source: StrPath | Iterable[StrPath]) -> Sources:
@@ -45,12 +51,18 @@ def find_sources(source: StrPath | Iterable[StrPath]) -> Sources:
     named: list[Path] = []
     folders: set[str] = set()
     paths: list[str] = []
+    others: list[str] = []
+
+    def note(other: str) -> None:
+        if suffix_of(other) in _UNSUPPORTED_SUFFIXES or _holds_video(other):
+            others.append(other)
+
     for text in map(os.fsdecode, given):
         if not text:
             raise ObjdetError("a source's name is empty")
-        path = Path(_absolute(Path(text).expanduser()))
+        path = Path(_absolute(expand_home(text)))
         if path.is_dir():
-            folder, found = str(path), [str(image) for image in list_images(path)]
+            folder, found = str(path), [str(image) for image in list_images(path, note)]
         elif path.exists():
             named.append(path)
             is_list = path.suffix.lower() in LIST_SUFFIXES
@@ -58,11 +70,13 @@ def find_sources(source: StrPath | Iterable[StrPath]) -> Sources:
         elif "://" in text:
             raise ObjdetError(f"{text}: objdet does not fetch URLs; download the file first")
         elif _WILDCARD.search(text):
-            folder, found = _match(Path(text).expanduser())
+            folder, found = _match(expand_home(text), note)
         else:
             raise ObjdetError(f"{text}: no such file or folder")
         if not found:
-            raise ObjdetError(f"{text}: no images found")
+            has_videos = any(is_video(other) for other in others if other.startswith(folder))
+            advice = f'; to score its videos, give "{folder}/**/*" as the source'
+            raise ObjdetError(f"{text}: no images found{advice if has_videos else ''}")
         folders.add(folder)
         paths += found
 
@@ -71,7 +85,13 @@ def find_sources(source: StrPath | Iterable[StrPath]) -> Sources:
     # In place, so that a million paths and their keys are never held together.
     for position, found_path in enumerate(paths):
         paths[position] = found_path[start:].replace(os.sep, "/")
-    return Sources(Path(root), list(dict.fromkeys(paths)), named)
+    keys = dict.fromkeys(paths)
+    other_keys = dict.fromkeys(other[start:].replace(os.sep, "/") for other in others)
+    return Sources(Path(root), list(keys), named, [key for key in other_keys if key not in keys])
+
+
+def _holds_video(path: str) -> bool:
+    return is_video(path) and looks_like_video(path)
 
 
 def _absolute(path: StrPath) -> str:
@@ -89,21 +109,41 @@ def _common_folder(folders: Iterable[str]) -> str:
         raise ObjdetError("the sources are on different drives; score each by itself") from None
 
 
-def _match(pattern: Path) -> tuple[str, list[str]]:
+def _match(pattern: Path, on_other_file: OtherFile) -> tuple[str, list[str]]:
     """The folder before the first wildcard, and what matches. Without `**`, folders are opened."""
     fixed = list(takewhile(lambda part: not _WILDCARD.search(part), pattern.parts))
     folder, rest = Path(_absolute(Path(*fixed))), Path(*pattern.parts[len(fixed) :])
     if ".." in rest.parts or any("**" in part and part != "**" for part in rest.parts):
         raise ObjdetError(f"{pattern}: `**` must be a whole name, and `..` come before wildcards")
+    if rest.name == "**":
+        rest /= "*"
+
+    def visible(part: Path) -> list[str]:
+        matches = sorted(map(str, folder.glob(str(part))))
+        return [match for match in matches if f"{os.sep}." not in match[len(str(folder)) :]]
+
     found: list[str] = []
-    for match in sorted(map(str, folder.glob(str(rest / "*" if rest.name == "**" else rest)))):
-        if f"{os.sep}." in match[len(str(folder)) :]:
-            continue
-        if match.lower().endswith(_MEDIA_ENDINGS) and not os.path.isdir(match):  # noqa: PTH112
+    for match in visible(rest):
+        if os.path.isdir(match):  # noqa: PTH112
+            if "**" not in rest.parts:
+                found += map(str, list_images(match, on_other_file)) if _opens(match) else [match]
+        elif suffix_of(match) in IMAGE_SUFFIXES or _holds_video(match):
             found.append(match)
-        elif "**" not in rest.parts and Path(match).is_dir():
-            found += map(str, list_images(match))
+        else:
+            on_other_file(match)
+    # glob says nothing of a folder that it could not search. As a key, that gets an error row.
+    for part in rest.parents[:-1]:
+        searched = filter(os.path.isdir, visible(part))
+        found += (match for match in searched if match != str(folder) and not _opens(match))
     return str(folder), found
+
+
+def _opens(folder: str) -> bool:
+    try:
+        os.scandir(folder).close()
+    except OSError:
+        return False
+    return True
 
 
 def _read_list(path: Path) -> tuple[str, list[str]]:

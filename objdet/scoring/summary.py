@@ -17,6 +17,10 @@ class Summary:
     `scored` images got their detections in this run, and `resumed` ones had them already. `counts`
     has the detections per class, most frequent first. `kept_labels` are the YOLO label files that
     were left alone, because someone else wrote or edited them. `seconds` leaves out loading.
+
+    What got no row: `skipped_videos` lay in a folder, `unsupported_files` are pictures in formats
+    that objdet does not read, `skipped_pages` follow a file's first, and `lost_frames` of videos
+    were too damaged to decode.
     """
 
     scored: int
@@ -25,6 +29,10 @@ class Summary:
     counts: Mapping[str, int]
     seconds: float
     kept_labels: tuple[str, ...] = field(default=(), repr=False)
+    skipped_videos: tuple[str, ...] = ()
+    unsupported_files: tuple[str, ...] = field(default=(), repr=False)
+    skipped_pages: int = 0
+    lost_frames: int = 0
 
     @property
     def detections(self) -> int:
