@@ -22,6 +22,10 @@ class DownloadError(ObjdetError):
     """Weights could not be fetched."""
 
 
+class UnreachableError(DownloadError):
+    """The server is down, or cannot be reached from here. The file itself may be fine."""
+
+
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> ObjdetError:
     """An error for a misspelt name, with the nearest of the `known` ones."""
     nearest = difflib.get_close_matches(name, list(known), n=3, cutoff=0)

@@ -10,6 +10,8 @@ from objdet.errors import unknown_name
 from objdet.specs import ModelSpec, Origin, Spec
 
 DEFAULT_MODEL = "detr_resnet50"
+# What transformers needs beside a model's weights.
+SETTINGS_FILES = ("config.json", "preprocessor_config.json")
 
 
 class Checksum(Spec):
@@ -59,19 +61,28 @@ class ModelEntry(Spec):
     labels: Literal["coco", "coco_from_0", "coco_from_1"] = "coco"
     spec: ModelSpec | None = None
 
+    @property
+    def urls(self) -> tuple[str, ...]:
+        """Every file that the model needs, the weights first."""
+        folder = self.source.url.rpartition("/")[0]
+        settings = () if self.spec else SETTINGS_FILES
+        return self.source.url, *(f"{folder}/{name}" for name in settings)
+
 
 class _Manifest(Spec):
     models: tuple[ModelEntry, ...]
 
 
+def manifest_path() -> Path:
+    """A wheel carries the manifest inside the package; a checkout keeps it beside it."""
+    path = Path(__file__).with_name("weights_manifest.json")
+    return path if path.exists() else path.parent.with_name(path.name)
+
+
 @cache
 def list_models() -> tuple[ModelEntry, ...]:
     """Every model that `objdet.load` knows by name."""
-    # A wheel carries the manifest inside the package; a checkout keeps it beside it.
-    path = Path(__file__).with_name("weights_manifest.json")
-    if not path.exists():
-        path = path.parent.with_name(path.name)
-    return _Manifest.model_validate_json(path.read_bytes()).models
+    return _Manifest.model_validate_json(manifest_path().read_bytes()).models
 
 
 def find_model(name: str) -> ModelEntry:

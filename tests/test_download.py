@@ -1,5 +1,4 @@
 import hashlib
-import os
 import pickle
 import socket
 import subprocess
@@ -11,19 +10,16 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from objdet import DownloadError
-from objdet.checkpoints import download
-from objdet.manifest import Checksum, HubFile, WebFile, find_model
+from objdet.checkpoints import download, verification, web
+from objdet.manifest import Checksum, WebFile, find_model
+from tests.test_published_weights import published
 
 WEIGHTS = pickle.dumps({"model": bytes(range(256)) * 5000}, protocol=4)
-SHA256 = hashlib.sha256(WEIGHTS).hexdigest()
 HTML = b"<!DOCTYPE html><html>Please sign in</html>"
 
 
 class Handler(BaseHTTPRequestHandler):
     """Plays the server's `script`, one item a download; the last item repeats."""
-
-    def do_HEAD(self):
-        self.answer(self.server.script[0])
 
     def do_GET(self):
         script = self.server.script
@@ -37,12 +33,10 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(body[:1000] if action == "cut" else body)
 
     def answer(self, action):
-        self.server.requests.append((self.command, self.path, self.headers["User-Agent"]))
+        self.server.requests.append(self.path)
         body = action if isinstance(action, bytes) else WEIGHTS
         self.send_response(action if isinstance(action, int) else 200)
         self.send_header("Content-Length", str(len(body)))
-        self.send_header("ETag", f'"{SHA256}"')
-        self.send_header("X-Repo-Commit", "c" * 40)
         self.end_headers()
         return body
 
@@ -54,7 +48,7 @@ class Handler(BaseHTTPRequestHandler):
 def server(tmp_path, monkeypatch):
     monkeypatch.setenv("OBJDET_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(download, "RETRY_DELAYS", (0.0, 0.0))
+    monkeypatch.setattr(web, "RETRY_DELAYS", (0.0, 0.0))
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.script, server.requests, server.finished = [WEIGHTS], [], threading.Event()
         server.url = f"http://127.0.0.1:{server.server_port}"
@@ -77,14 +71,13 @@ def kept_files(tmp_path):
     return [path.name for path in tmp_path.rglob("*") if path.is_file() and path.name != ".lock"]
 
 
-def fetch_elsewhere(entry, then="", **environment):
+def fetch_elsewhere(entry):
     code = (
         "import sys\nfrom objdet.checkpoints.download import *\n"
-        f"entry = ModelEntry.model_validate_json(sys.argv[1])\n{then or 'print(fetch(entry))'}"
+        "print(fetch(ModelEntry.model_validate_json(sys.argv[1])))"
     )
     return subprocess.Popen(
         [sys.executable, "-c", code, entry.model_dump_json()],
-        env={key: value for key, value in (os.environ | environment).items() if value},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
@@ -99,7 +92,7 @@ def test_a_file_is_downloaded_once(server, tmp_path, capsys, monkeypatch, algori
     # This layout is a promise to later releases.
     assert path == tmp_path / "cache/weights/yolov2_darknet19/weights.pth"
     assert path.read_bytes() == WEIGHTS
-    monkeypatch.delattr(download, "file_digest")
+    monkeypatch.delattr(verification, "file_digest")
     assert download.fetch(entry) == download.cached(entry) == path
     assert len(server.requests) == 1
     assert capsys.readouterr().out == ""
@@ -108,7 +101,7 @@ def test_a_file_is_downloaded_once(server, tmp_path, capsys, monkeypatch, algori
 @pytest.mark.parametrize("trouble", ["cut", 503, "stall"])
 def test_passing_trouble_is_retried(server, monkeypatch, trouble):
     if trouble == "stall":
-        monkeypatch.setattr(download, "TIMEOUTS", (5.0, 1.0))
+        monkeypatch.setattr(web, "TIMEOUTS", (5.0, 1.0))
     server.script = [trouble, WEIGHTS]
     assert download.fetch(entry_at(server.url)).read_bytes() == WEIGHTS
 
@@ -151,7 +144,7 @@ def test_a_refused_connection(server):
 
 def test_a_cache_that_cannot_be_written(server, tmp_path):
     (tmp_path / "cache").write_text("a file in the way")
-    with pytest.raises(DownloadError, match="cache"):
+    with pytest.raises(DownloadError, match="cannot write the cache"):
         download.fetch(entry_at(server.url))
 
 
@@ -177,56 +170,15 @@ def test_a_killed_download_is_cleared_away(server, tmp_path):
     assert kept_files(tmp_path) == ["weights.pth"]
 
 
-@pytest.fixture
-def hub(server, tmp_path):
-    """Runs code in a process whose Hub is the loopback server, with telemetry at its default."""
-    entry = entry_at(server.url).replace(source=HubFile(repo="owner/model", filename="w.pth"))
-
-    def run(code="", **changes):
-        process = fetch_elsewhere(
-            entry.replace(**changes),
-            code,
-            HF_ENDPOINT=server.url,
-            HF_HOME=str(tmp_path / "hub"),
-            HF_HUB_CACHE="",
-            HF_TOKEN="",
-            HF_HUB_OFFLINE="",
-            HF_HUB_DISABLE_TELEMETRY="",
-        )
-        return "".join(process.communicate())
-
-    return run
-
-
-def test_hub_files_come_without_telemetry_and_then_without_the_network(server, hub):
-    output = hub(
-        "fetch(entry)\nfrom huggingface_hub import constants\n"
-        "print('disabled:', constants.HF_HUB_DISABLE_TELEMETRY)"
-    )
-    assert "disabled: False" in output
-    assert {path for _, path, _ in server.requests} == {"/owner/model/resolve/main/w.pth"}
-    assert not any("torch" in agent or "agent" in agent for *_, agent in server.requests)
-
-    server.requests.clear()
-    output = hub(
-        "print(fetch(entry))\nprint({'torch', 'requests', 'huggingface_hub.file_download'} "
-        "& set(sys.modules))"
-    )
-    assert output.splitlines()[0].endswith(f"models--owner--model/snapshots/{'c' * 40}/w.pth")
-    assert output.splitlines()[1] == "set()"
-    assert server.requests == []
-    other_revision = Checksum(algorithm="sha256", digest="abcdef12")
-    assert hub("print(cached(entry))", checksum=other_revision).strip() == "None"
-
-
 @pytest.mark.parametrize(
-    ("action", "cause"), [(WEIGHTS[:-1] + b"?", "checksum"), (404, "404")], ids=range(2)
+    ("action", "outcome"),
+    [(404, DownloadError), (WEIGHTS[:-1] + b"?", DownloadError), (HTML, DownloadError)]
+    + [(action, pytest.skip.Exception) for action in (403, 503, "cut")],
+    ids=range(6),
 )
-def test_a_failure_on_the_hub_is_not_cached(server, hub, action, cause):
+def test_only_a_server_out_of_reach_skips_the_published_tests(server, monkeypatch, action, outcome):
     server.script = [action]
-    output = hub(
-        "try:\n fetch(entry)\nexcept DownloadError as error:\n print(error, cached(entry), 'end')"
-    )
-    assert "https://huggingface.co/owner/model/resolve/main/w.pth" in output
-    assert cause in output
-    assert "None end" in output
+    monkeypatch.setattr("objdet.load", download.fetch)
+    with pytest.raises((DownloadError, pytest.skip.Exception)) as caught:
+        published(entry_at(server.url))
+    assert caught.type is outcome

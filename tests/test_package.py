@@ -20,7 +20,7 @@ WITHOUT_TORCH = [
 # A part may import only those before it.
 ORDER = [
     *WITHOUT_TORCH, "ops", "nn", "models", "checkpoints", "runtime", "pipeline", "detector", "zoo",
-    "export", "scoring", "cli", "__main__",
+    "export", "scoring", "cli", "pyinstaller", "__main__",
 ]  # fmt: skip
 
 

@@ -10,14 +10,16 @@ from pycocotools import mask as coco_mask
 
 import objdet
 from objdet import coco
+from objdet.errors import UnreachableError
 from tests.parity import assert_faithful
 from tests.seeded_models import PHOTOS
 
 
 def published(name, **options):
+    """A server out of reach skips the test. A missing or a wrong file fails it."""
     try:
         return objdet.load(name, **options)
-    except objdet.DownloadError as error:
+    except UnreachableError as error:
         pytest.skip(f"the published file cannot be had here: {error}")
 
 

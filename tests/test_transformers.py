@@ -2,22 +2,31 @@
 
 import json
 import pickle
+import shutil
 import sys
 
 import pytest
 import torch
+from PIL import Image, ImageDraw, ImageFont
 from safetensors.torch import load_file, save_file
 
 pytest.importorskip("transformers")
 
+import transformers
+
 import objdet
 from objdet import coco
+from objdet.checkpoints.download import cache_path, fetch_repository
+from objdet.checkpoints.transformers import resolve_transformers
+from objdet.manifest import find_model
 from objdet.models.transformers import build_config
 from objdet.nn.foreign import adapt
 from objdet.nn.layers import Conv, stages_of
+from objdet.runtime.fingerprint import fingerprint
+from tests.local_hub import local_hub
+from tests.no_syncs import NoSyncs
 from tests.parity import assert_faithful, assert_same
 from tests.seeded_models import PHOTOS
-from tests.test_engines import NoSyncs
 from tests.test_published_weights import published
 from tests.transformers_models import SMALL, detections, save_seeded
 
@@ -61,6 +70,72 @@ def test_the_real_detr_agrees_with_objdets_own():
     )
     assert adapted.labels == coco.LABELS
     assert_same([own.predict(PHOTO, min_score=0.1)], [adapted.predict(PHOTO, min_score=0.1)], 0.1)
+
+
+def page_with_a_table():
+    """A page of prose around a ruled table, and the table's box."""
+    page, font = Image.new("RGB", (850, 1100), "white"), ImageFont.load_default(15)
+    pen = ImageDraw.Draw(page)
+    prose = "The yield of each field was weighed at harvest, and compared with the year before."
+    for top in (*range(90, 330, 24), *range(680, 1000, 24)):
+        pen.text((110, top), prose, "black", font)
+    rows = [("Field", "Area", "Yield", "Change")]
+    rows += [(f"North {n}", f"{3 * n + 1}.5", f"{417 * n}", f"+{n}.2%") for n in range(1, 8)]
+    for index, row in enumerate(rows):
+        for column, cell in enumerate(row):
+            pen.text((120 + 170 * column, 386 + 30 * index), cell, "black", font)
+    for top in (380, 410, 620):
+        pen.line((110, top, 690, top), "black", 2)
+    return page, (110, 380, 690, 620)
+
+
+def test_the_real_table_transformer_agrees_with_transformers(tmp_path):
+    name = "microsoft/table-transformer-detection"
+    model = published(f"hf:{name}", **EXACT)
+    page, table = page_with_a_table()
+    page.save(tmp_path / "page.png")
+    (found,) = model.predict(tmp_path / "page.png")
+    assert found.label == "table"
+    assert found.box == pytest.approx(table, abs=30)
+
+    folder = fetch_repository(name)
+    peer = (
+        transformers.AutoModelForObjectDetection.from_pretrained(folder),
+        transformers.AutoImageProcessor.from_pretrained(folder),
+    )
+    (expected,) = detections(*peer, tmp_path / "page.png", 0.7)
+    assert found.box == pytest.approx(expected["box"], abs=0.05)
+    assert found.score == pytest.approx(expected["score"], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [("rt_detr_v2_resnet18", "rt_detr_v2"), ("rf_detr_seg_nano", "rf_detr_seg")]
+)
+def test_every_route_to_a_zoo_models_files_gives_one_model(name, kind, tmp_path):
+    folder = tmp_path / "published"
+    save_seeded(SMALL[kind], folder, PHOTO, [f"LABEL_{n}" for n in range(80)])
+    alone = shutil.copy(folder / "model.safetensors", tmp_path / "renamed.safetensors")
+    with local_hub(tmp_path) as hub:
+        hub.publish({path.name: path.read_bytes() for path in folder.iterdir()})
+        found = [resolve_transformers(name, weights=alone), resolve_transformers(name)]
+        assert [parts.labels for parts in found] == [coco.LABELS] * 2
+        hub.status = 403
+        shutil.rmtree(tmp_path / "hub")
+        for weights in (folder, folder / "model.safetensors"):
+            found.append(resolve_transformers(name, weights=weights, labels=coco.LABELS))
+        shutil.copytree(folder, cache_path(find_model(name)).parent)
+        found.append(resolve_transformers(name))
+    assert len({fingerprint(parts) for parts in found}) == 1
+
+
+def test_a_fine_tune_does_not_take_the_published_settings(tmp_path):
+    save_seeded(SMALL["rf_detr"], tmp_path / "published", PHOTO, coco.LABELS)
+    save_seeded(SMALL["rf_detr"], tmp_path / "mine", PHOTO)
+    alone = shutil.copy(tmp_path / "mine" / "model.safetensors", tmp_path)
+    with local_hub(tmp_path) as hub:
+        hub.publish({path.name: path.read_bytes() for path in (tmp_path / "published").iterdir()})
+        with pytest.raises(objdet.CheckpointError, match=r"config\.json that it was trained with"):
+            objdet.load("rf_detr_nano", weights=alone)
 
 
 def test_it_can_be_saved_and_pickled(tmp_path):

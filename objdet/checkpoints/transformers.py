@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -11,17 +12,21 @@ from typing import Any
 import torch
 
 from objdet import coco, specs
+from objdet.checkpoints import download
 from objdet.checkpoints.naming import renamed
 from objdet.checkpoints.parts import ModelParts
-from objdet.checkpoints.repositories import fetch_repository
+from objdet.checkpoints.reading import read_checkpoint
 from objdet.checkpoints.resizing import check_image_size, with_image_size
+from objdet.checkpoints.verification import check_kind
 from objdet.errors import CheckpointError, ObjdetError, first_line
 from objdet.labels import LabelList, LabelSource, read_label_list
-from objdet.manifest import HubFile, ModelEntry, find_model, list_models
+from objdet.manifest import SETTINGS_FILES, ModelEntry, find_model, list_models
 from objdet.models.transformers import build_config, model_class
+from objdet.paths import expand_home
 
 PREFIX = "hf:"
 
+_LOCAL: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
 _SOFTMAX_TYPES = ("detr", "table-transformer", "yolos")
 # Their processors return the best 100 pairs; the others, as many as there are queries.
 _CAPPED_TYPES = ("conditional_detr", "dab-detr", "deformable_detr", "lw_detr")
@@ -35,6 +40,13 @@ _VOC_SPELLINGS = {
     "sofa": "couch",
     "tvmonitor": "tv",
 }
+
+
+@dataclass(frozen=True)
+class _Files:
+    weights: Path  # A file, or a folder that transformers can read.
+    settings: Path
+    fetched: bool  # Whether the settings are the publisher's, and not the user's.
 
 
 def is_transformers_model(model: object) -> bool:
@@ -51,7 +63,7 @@ def resolve_transformers(
     labels: LabelSource | None = None,
     image_size: int | None = None,
 ) -> ModelParts:
-    """With a zoo name, `weights` is a folder that `save_pretrained` wrote."""
+    """With a zoo name, `weights` is a weights file, or a folder that `save_pretrained` wrote."""
     name = str(model)
     entry = None if name.startswith(PREFIX) else find_model(name)
     if config is not None or (weights is not None and entry is None):
@@ -59,46 +71,93 @@ def resolve_transformers(
     names = None if labels is None else read_label_list(labels)
     side = check_image_size(image_size)
     model_class(masks=False)  # A missing extra is reported before any download.
-    folder = _folder(name.removeprefix(PREFIX), entry, weights)
-    if entry is None and Path(name.removeprefix(PREFIX)).expanduser() == folder:
-        name = PREFIX + folder.resolve().name  # A saved model should not tell where this one lay.
+    files = _zoo_files(entry, weights) if entry else _own_files(name.removeprefix(PREFIX))
+    if entry is None and not files.fetched:
+        # A saved model should not tell where this one lay.
+        name = PREFIX + files.weights.resolve().name
     try:
-        parts = _read(name, folder, names, entry if weights is None else None)
+        parts = _read(name, files, names, is_coco=entry is not None and files.fetched)
     except Exception as error:  # transformers raises a dozen types for a faulty folder.
-        raise CheckpointError(f"cannot load {name} from {folder}: {first_line(error)}") from error
+        raise CheckpointError(
+            f"cannot load {name} from {files.weights}: {first_line(error)}"
+        ) from error
     if side is None:
         return parts
     return ModelParts(name, with_image_size(parts.spec, side), parts.weights, parts.labels)
 
 
-def _folder(source: str, entry: ModelEntry | None, weights: str | PathLike[str] | None) -> Path:
-    if entry is not None and weights is None:
-        assert isinstance(entry.source, HubFile)
-        return fetch_repository(entry.source.repo)
-    folder = Path(source if weights is None else weights).expanduser()
+def _zoo_files(entry: ModelEntry, weights: str | PathLike[str] | None) -> _Files:
+    if weights is None:
+        folder = download.fetch(entry)
+        return _Files(folder, folder, fetched=True)
+    path = expand_home(weights)
+    if not path.exists():
+        raise CheckpointError(f"cannot load {entry.name}: there is no file or folder {path}")
+    folder = path if path.is_dir() else path.parent
+    if any((folder / name).is_file() for name in SETTINGS_FILES):
+        return _Files(path, folder, fetched=False)
+    return _Files(path, download.fetch_settings(entry, folder), fetched=True)
+
+
+def _own_files(source: str) -> _Files:
+    folder = expand_home(source)
     if folder.is_dir():
-        return folder
-    if weights is None and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source):
-        return fetch_repository(source)
-    raise ObjdetError(f"{folder} is not a folder, such as save_pretrained writes")
+        return _Files(folder, folder, fetched=False)
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source):
+        raise ObjdetError(f"{folder} is not a folder, such as save_pretrained writes")
+    folder = download.fetch_repository(source)
+    return _Files(folder, folder, fetched=True)
 
 
-def _read(
-    name: str, folder: Path, labels: LabelList | None, entry: ModelEntry | None
-) -> ModelParts:
+def _network(files: _Files, config: Any, masks: bool) -> tuple[Any, dict[str, Any]]:
+    """The model with its weights, and transformers' report on them."""
+    import transformers
+
+    if files.weights.is_dir():
+        candidates = (files.weights / name for name in download.TRANSFORMERS_WEIGHTS)
+        if file := next(filter(Path.is_file, candidates), None):
+            check_kind(file, file.name)
+        builder, folder, tensors = model_class(masks), files.weights, None
+    else:
+        # The automatic classes insist on a folder.
+        builders = (
+            transformers.MODEL_FOR_INSTANCE_SEGMENTATION_MAPPING
+            if masks
+            else transformers.MODEL_FOR_OBJECT_DETECTION_MAPPING
+        )
+        builder, folder = builders[type(config)], None
+        tensors = read_checkpoint(files.weights).tensors
+    with torch.random.fork_rng(devices=[]), _quietly():
+        network, report = builder.from_pretrained(
+            folder,
+            config=config,
+            state_dict=tensors,
+            dtype=torch.float32,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # Its own error only points to the table that is hidden.
+            **_LOCAL,
+        )
+    return network, report
+
+
+def _read(name: str, files: _Files, labels: LabelList | None, is_coco: bool) -> ModelParts:
     from transformers import AutoImageProcessor
 
-    local: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
-    for needed in ("config.json", "preprocessor_config.json"):
+    folder = files.settings
+    for needed in SETTINGS_FILES:
         if not (folder / needed).is_file():
             raise CheckpointError(f"it has no {needed}; save the model and its image processor")
+        check_kind(folder / needed, needed)
     config = build_config((folder / "config.json").read_text(encoding="utf-8-sig"))
     if not hasattr(config, "num_queries") and config.model_type != "yolos":
         raise CheckpointError(f"{config.model_type} is not a detector that predicts boxes")
     masks = "RfDetrForInstanceSegmentation" in (config.architectures or ())
-    with torch.random.fork_rng(devices=[]), _quietly():
-        network, report = model_class(masks).from_pretrained(
-            folder, config=config, dtype=torch.float32, output_loading_info=True, **local
+    network, report = _network(files, config, masks)
+    if misfits := sorted(report["mismatched_keys"]):
+        key, found, expected = misfits[0]
+        raise CheckpointError(
+            f"{key} has the shape {tuple(found)}, but {folder / 'config.json'} asks for "
+            f"{tuple(expected)}; put the config.json that it was trained with beside it"
         )
     if missing := sorted(report["missing_keys"]):
         raise CheckpointError(f"the checkpoint lacks the tensor {missing[0]}")
@@ -106,7 +165,7 @@ def _read(
         logging.getLogger("objdet").warning("%s does not use the tensors %s", name, unused)
 
     classes = _classes(
-        [config.id2label[index] for index in range(config.num_labels)], labels, entry
+        [config.id2label[index] for index in range(config.num_labels)], labels, is_coco
     )
     softmax = config.model_type in _SOFTMAX_TYPES
     queries = getattr(config, "num_queries", None) or config.num_detection_tokens
@@ -118,7 +177,7 @@ def _read(
             activation="softmax" if softmax else "sigmoid",
             masks=masks,
         ),
-        preprocess=_preprocess(AutoImageProcessor.from_pretrained(folder, **local)),
+        preprocess=_preprocess(AutoImageProcessor.from_pretrained(folder, **_LOCAL)),
         classes=len(classes),
         thresholds=specs.Thresholds(
             min_score=0.7 if softmax else 0.3,
@@ -148,16 +207,14 @@ def _quietly() -> Iterator[None]:
         logger.removeFilter(only_errors)
 
 
-def _classes(
-    stored: list[str], labels: LabelList | None, entry: ModelEntry | None
-) -> dict[int, str]:
+def _classes(stored: list[str], labels: LabelList | None, is_coco: bool) -> dict[int, str]:
     """The names to report, by output."""
     if labels and len(labels.names) == len(stored):
         return {output: name for output, name in enumerate(labels.names) if name != "N/A"}
     spelt = [_VOC_SPELLINGS.get(name, name.replace("_", " ")) for name in stored]
     for outputs in (range(len(coco.LABELS)), coco.CATEGORY_IDS):
         if len(stored) == outputs[-1] + 1 and (
-            entry is not None or tuple(spelt[output] for output in outputs) == coco.LABELS
+            is_coco or tuple(spelt[output] for output in outputs) == coco.LABELS
         ):
             return dict(zip(outputs, renamed(coco.LABELS, labels), strict=True))
     named = {

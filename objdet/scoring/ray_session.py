@@ -9,13 +9,14 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 from urllib.parse import urlsplit
 
 from objdet.errors import ObjdetError, import_extra
 
 _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
 _CONNECT_SECONDS = 10
+_TESTED_RAY = "2.61"
 
 
 def import_ray() -> Any:
@@ -44,7 +45,7 @@ def ray_session(address: str | None = None) -> Iterator[None]:
             # Despite its name, on every system this keeps Ray's ports on the loopback interface,
             # and stops it from asking for a route to a public address to learn its own.
             os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-            stack.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
+            _override(stack, "ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
         logger, on_sigterm = logging.getLogger("ray.data"), signal.getsignal(signal.SIGTERM)
         stack.callback(logger.setLevel, logger.level)
         if on_sigterm is not None and threading.current_thread() is threading.main_thread():
@@ -63,11 +64,23 @@ def ray_session(address: str | None = None) -> Iterator[None]:
 
 def _start_local(ray: Any) -> None:
     # With the dashboard and usage statistics both off, Ray still starts an API server whose only
-    # work is to ask the clouds' metadata addresses where it runs. No option stops that. Should Ray
-    # rename the method, `patch` raises, and nothing is started.
-    with patch("ray._private.node.Node.start_api_server"):
+    # work is to ask the clouds' metadata addresses where it runs. No option stops that.
+    with ExitStack() as stack:
+        _override(stack, "ray._private.node.Node.start_api_server", Mock())
         # Describing a TPU would ask a metadata address too.
         ray.init(address="local", include_dashboard=False, resources={"TPU": 0}, **_QUIET)
+
+
+def _override(stack: ExitStack, private_name: str, value: object) -> None:
+    """Should Ray rename what keeps it quiet, nothing is started."""
+    try:
+        stack.enter_context(patch(private_name, value))
+    except (AttributeError, ImportError) as error:
+        raise ObjdetError(
+            f"objdet cannot keep Ray {import_ray().__version__} from contacting other machines, "
+            f"as it has no {private_name}. Ray {_TESTED_RAY} works: pip install "
+            f'"ray[data]=={_TESTED_RAY}.*". Or call ray.init() yourself first'
+        ) from error
 
 
 def _reachable_host(address: str) -> str | None:
