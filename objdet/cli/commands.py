@@ -193,14 +193,10 @@ def download(
 ) -> None:
     """Fetch weights for use offline, and print where they are."""
     from objdet.checkpoints.download import fetch
-    from objdet.checkpoints.repositories import fetch_repository
-    from objdet.manifest import DEFAULT_MODEL, HubFile, find_model
+    from objdet.manifest import DEFAULT_MODEL, find_model
 
     for entry in [find_model(name) for name in names or [DEFAULT_MODEL]]:
-        if entry.spec is None and isinstance(entry.source, HubFile):
-            print(fetch_repository(entry.source.repo))
-        else:
-            print(fetch(entry))
+        print(fetch(entry))
 
 
 @app.command(cls=shared.OnceOnlyCommand)

@@ -68,7 +68,7 @@ def _chosen_settings(config: dict[str, Any]) -> dict[str, Any]:
     """A transformers config without its defaults, to which each release adds."""
     from transformers import CONFIG_MAPPING
 
-    if (kind := config.get("model_type")) not in CONFIG_MAPPING:
+    if (kind := config.get("model_type", "")) not in CONFIG_MAPPING:
         return config
 
     def is_default(name: str) -> bool:

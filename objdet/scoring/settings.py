@@ -57,7 +57,7 @@ def _from_first_release(settings: Settings, model: "Detector") -> Settings:
     """objdet 0.1.0 had other fingerprints, and did not note whether `auto` chose the precision."""
     from objdet.runtime.fingerprint import first_release_fingerprints
 
-    recorded = settings.get("fingerprint")
+    recorded = settings.get("fingerprint", "")
     if recorded != model.fingerprint and recorded in first_release_fingerprints(model.parts):
         recorded = model.fingerprint
     return settings | {"fingerprint": recorded, _AUTO: settings.get("precision") != "int8"}
