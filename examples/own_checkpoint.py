@@ -13,7 +13,9 @@ import objdet
 parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
 parser.add_argument("checkpoint", nargs="?", default="detr_resnet50")
 parser.add_argument("photo", nargs="?", default=Path(__file__).with_name("coffee.jpg"))
-parser.add_argument("--config", help="if it is neither inside the checkpoint nor beside it")
+parser.add_argument(
+    "--config", help="a file, JSON or 'defaults', unless the checkpoint has its own"
+)
 parser.add_argument("--labels", help="a text file of class names, or COCO annotations")
 parser.add_argument("--image-size", type=int)
 args = parser.parse_args()

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from objdet.errors import ObjdetError
+from objdet.paths import expand_home
 from objdet.textfiles import read_json, read_lines
 
 LabelSource: TypeAlias = Sequence[str] | str | PathLike[str]
@@ -14,10 +15,15 @@ LabelSource: TypeAlias = Sequence[str] | str | PathLike[str]
 
 @dataclass(frozen=True)
 class LabelList:
-    """Class names in order, with their category ids if they came from an annotation file."""
+    """Class names in order, with their category ids if they came from an annotation file.
+
+    `first_is_used` says whether that file has objects of its first category, if it shows either.
+    Roboflow's exports start with a category 0 that only stands for the others' parent.
+    """
 
     names: tuple[str, ...]
     ids: tuple[int, ...] | None = None
+    first_is_used: bool | None = None
 
 
 def read_labels(labels: LabelSource) -> tuple[str, ...]:
@@ -28,7 +34,7 @@ def read_labels(labels: LabelSource) -> tuple[str, ...]:
 def read_label_list(labels: LabelSource) -> LabelList:
     if not isinstance(labels, str | PathLike):
         return LabelList(_checked_names(labels, "labels"))
-    path = Path(labels).expanduser()
+    path = expand_home(labels)
     if path.suffix.lower() != ".json":
         return LabelList(_names_in_text(path))
     content = read_json(path)
@@ -59,7 +65,19 @@ def _categories(content: Any, path: Path) -> LabelList:
     if len(categories) < len(content["categories"]):
         raise ObjdetError(f"{path} gives two categories the same id")
     ids = tuple(sorted(categories))
-    return LabelList(_checked_names([categories[number] for number in ids], str(path)), ids)
+    names = _checked_names([categories[number] for number in ids], str(path))
+    return LabelList(names, ids, _is_used(ids[0], names[0], content))
+
+
+def _is_used(category: int, name: str, content: dict[str, Any]) -> bool | None:
+    annotations = content.get("annotations")
+    if annotations and isinstance(annotations, list):
+        spellings = (category, str(category))
+        return any(
+            isinstance(row, dict) and row.get("category_id") in spellings for row in annotations
+        )
+    parents = [row.get("supercategory") for row in content["categories"] if row["name"] != name]
+    return False if name in parents else None
 
 
 def _checked_names(names: object, source: str) -> tuple[str, ...]:

@@ -1,16 +1,22 @@
 """Configs become specs. The zoo's specs are the oracle: recordings of the originals check those."""
 
 import json
+import pickle
 import random
+import re
 from pathlib import Path
 
 import pytest
+import torch
+import yaml
 
 from objdet import CheckpointError, ObjdetError
 from objdet.checkpoints.origins import detectron2, mmdetection
+from objdet.checkpoints.origins.dispatch import zoo_recipe
 from objdet.checkpoints.origins.recipe import Hints, zoo_spec
 from objdet.checkpoints.reading import Checkpoint
 from objdet.checkpoints.resolve import resolve
+from objdet.manifest import find_model
 from objdet.specs import Fit, Stretch
 from tests.checkpoint_files import (
     CASES,
@@ -54,19 +60,155 @@ def from_python(config, tensors=None):
     return mmdetection.read(checkpoint, Hints()).spec
 
 
+STOCK_DETECTRON2 = {
+    "INPUT.MIN_SIZE_TEST": 800,
+    "INPUT.MAX_SIZE_TEST": 1333,
+    "MODEL.MASK_ON": True,
+    "MODEL.ROI_HEADS.NUM_CLASSES": 80,
+    "MODEL.ANCHOR_GENERATOR.SIZES": [[32], [64], [128], [256], [512]],
+    "MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS": [0.5, 1, 2],
+}
+
+
 def test_a_detectron2_dump_with_the_published_settings(from_yaml):
-    text = detectron2_config(
-        {
-            "INPUT.MIN_SIZE_TEST": 800,
-            "INPUT.MAX_SIZE_TEST": 1333,
-            "MODEL.MASK_ON": True,
-            "MODEL.RESNETS.DEPTH": 101,
-            "MODEL.ROI_HEADS.NUM_CLASSES": 80,
-            "MODEL.ANCHOR_GENERATOR.SIZES": [[32], [64], [128], [256], [512]],
-            "MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS": [0.5, 1, 2],
-        }
-    )
+    text = detectron2_config(STOCK_DETECTRON2 | {"MODEL.RESNETS.DEPTH": 101})
     assert from_yaml(text) == zoo_spec("mask_rcnn_resnet101_detectron2")
+
+
+class CfgNode(dict):
+    """Pickles as Detectron2's does: a dict with attributes, and with tuples among its values."""
+
+    def __init__(self, settings=()):
+        kinds = {dict: CfgNode, list: tuple}
+        for key, value in dict(settings).items():
+            self[key] = kinds[type(value)](value) if type(value) in kinds else value
+        self.__dict__.update(__immutable__=False, __deprecated_keys__=set())
+
+
+def from_folder(folder, config=None, tensors=None):
+    checkpoint = Checkpoint(folder / "model_final.pth", tensors or {})
+    return detectron2.read(checkpoint, Hints(config)).spec
+
+
+@pytest.mark.parametrize(
+    ("name", "dump"),
+    [
+        ("config.yml", lambda cfg: detectron2_config().encode()),
+        ("model_final.YAML", lambda cfg: detectron2_config().encode()),
+        ("cfg.yaml", lambda cfg: yaml.dump(cfg).encode()),
+        ("IS_cfg.pickle", pickle.dumps),
+        *(("config.pkl", lambda cfg, n=n: pickle.dumps(cfg, n)) for n in (0, 1, 2, 5)),
+    ],
+)
+def test_a_detectron2_config_is_found_however_it_was_kept(tmp_path, name, dump):
+    settings = json.loads(detectron2_config())
+    (tmp_path / name).write_bytes(dump(CfgNode(settings)))
+    (tmp_path / "config.yaml").write_text("DATA_BASE_URL: here\nMODEL: model_final.pth")
+    expected = from_folder(tmp_path, settings)
+    assert expected.classes == 5
+    assert from_folder(tmp_path) == from_folder(tmp_path, tmp_path / name) == expected
+
+
+def test_a_pickled_config_is_never_run(tmp_path):
+    class Mark:
+        def __reduce__(self):
+            return (tmp_path / "mark").touch, ()
+
+    (tmp_path / "cfg.pkl").write_bytes(pickle.dumps({"MODEL": {"ROI_HEADS": Mark()}}))
+    with pytest.raises(CheckpointError, match="would run code"):
+        from_folder(tmp_path)
+    assert not (tmp_path / "mark").exists()
+
+
+def test_rival_configs_must_agree(tmp_path):
+    (tmp_path / "config.yaml").write_text(detectron2_config())
+    (tmp_path / "old_cfg.yaml").write_text(detectron2_config({"INPUT.FORMAT": "RGB"}))
+    (tmp_path / "config.yml").write_text(detectron2_config({"SOLVER.BASE_LR": 1}))
+    assert from_folder(tmp_path).preprocess.channels == "bgr"
+    (tmp_path / "old_cfg.yaml").replace(tmp_path / "config.yml")
+    with pytest.raises(CheckpointError, match=r"disagree \(config.yaml, config.yml\)"):
+        from_folder(tmp_path)
+
+
+def test_every_unknown_key_is_listed_at_once(from_yaml):
+    with pytest.raises(CheckpointError, match=r"MODEL.A = 1, .*MODEL.RPN.B = 2.* not supported"):
+        from_yaml(detectron2_config({"MODEL.A": 1, "MODEL.RPN.B": 2}))
+    keys = [f"{RESIZE}.a", "model.neck.b", "model.backbone.c", "model.test_cfg.rcnn.d"]
+    with pytest.raises(CheckpointError) as caught:
+        from_python(mmdetection_settings(dict.fromkeys(keys, 1)))
+    assert sorted(re.findall(r"\.(\w) = 1", str(caught.value))) == list("abcd")
+
+
+def as_zoo_model(name, checkpoint):
+    return zoo_recipe(find_model(name), checkpoint, Hints())
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "cause"),
+    [
+        ("INPUT.FORMAT", "RGB", "channels is 'rgb', not 'bgr'"),
+        ("INPUT.MIN_SIZE_TEST", 0, "size is None"),
+        ("MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS", [0.25, 1, 4], "anchors.ratios"),
+        ("TEST.DETECTIONS_PER_IMAGE", 500, "max_detections is 500, not 100"),
+    ],
+)
+def test_a_zoo_name_is_held_to_the_config_beside_the_file(tmp_path, key, value, cause):
+    name, checkpoint = "mask_rcnn_resnet50_detectron2", Checkpoint(tmp_path / "a.pth", {})
+    same = {
+        "MODEL.ROI_HEADS.NUM_CLASSES": 2,
+        "MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS": [[0.5, 1, 2]] * 5,
+    }
+    (tmp_path / "config.yaml").write_text(detectron2_config(STOCK_DETECTRON2 | same))
+    assert as_zoo_model(name, checkpoint).spec == zoo_spec(name)
+    (tmp_path / "config.yaml").write_text(detectron2_config(STOCK_DETECTRON2 | {key: value}))
+    with pytest.raises(CheckpointError, match=f"config.yaml.*disagrees.*{cause}"):
+        as_zoo_model(name, checkpoint)
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("config.json", {"dilation": True}),
+        ("preprocessor_config.json", {"size": {"shortest_edge": 480, "longest_edge": 1333}}),
+        ("preprocessor_config.json", {"size": {"height": 800, "width": 800}}),
+        ("preprocessor_config.json", {"size": 600}),
+        ("preprocessor_config.json", {"image_mean": [0.5, 0.5, 0.5]}),
+    ],
+)
+def test_a_zoo_name_is_held_to_the_configs_that_transformers_saved(tmp_path, name, change):
+    checkpoint = Checkpoint(tmp_path / "model.safetensors", {})
+    stock = {"model_type": "detr", "dilation": False, "image_mean": [0.485, 0.456, 0.406]}
+    stock["size"] = {"shortest_edge": 800, "longest_edge": 1333}
+    (tmp_path / name).write_text(json.dumps(stock))
+    assert as_zoo_model("detr_resnet50", checkpoint).spec == zoo_spec("detr_resnet50")
+    (tmp_path / name).write_text(json.dumps(stock | change))
+    with pytest.raises(CheckpointError, match=f"{name}.*disagrees.*{next(iter(change))}.*hf:"):
+        as_zoo_model("detr_resnet50", checkpoint)
+
+
+def stored_anchors(sizes):
+    roots = torch.tensor([0.5, 1, 2]).sqrt()
+    corners = torch.stack([-1 / roots, -roots, 1 / roots, roots], 1) / 2
+    key = "proposal_generator.anchor_generator.cell_anchors"
+    return {f"{key}.{level}": size * corners for level, size in enumerate(sizes)}
+
+
+def test_detectron2s_stored_buffers_must_agree_with_the_settings(tmp_path):
+    name, path = "mask_rcnn_resnet50_detectron2", tmp_path / "a.pth"
+    stock = stored_anchors([32, 64, 128, 256, 512]) | {"pixel_std": torch.ones(3, 1, 1)}
+    for tensors in (stock, {key: tensor.bfloat16() for key, tensor in stock.items()}):
+        assert as_zoo_model(name, Checkpoint(path, tensors)).spec == zoo_spec(name)
+    with pytest.raises(CheckpointError, match=r"PIXEL_STD: \[57.0, 57.0, 57.0\]"):
+        as_zoo_model(name, Checkpoint(path, {"pixel_std": torch.full([3, 1, 1], 57.0)}))
+    small = stored_anchors([8, 16, 32, 64, 128])
+    with pytest.raises(CheckpointError, match=r"cell_anchors\.0 disagrees"):
+        as_zoo_model(name, Checkpoint(path, small))
+    with pytest.raises(CheckpointError, match=r"cell_anchors\.0 disagrees") as caught:
+        from_folder(tmp_path, json.loads(detectron2_config(STOCK_DETECTRON2)), small)
+    advice = re.findall(r"(SIZES|ASPECT_RATIOS): (\[\[.*?\]\])", str(caught.value))
+    changes = {f"MODEL.ANCHOR_GENERATOR.{key}": json.loads(value) for key, value in advice}
+    spec = from_folder(tmp_path, json.loads(detectron2_config(changes)), small)
+    assert spec.network.proposals.anchors.sizes == ((8,), (16,), (32,), (64,), (128,))
 
 
 def test_a_hand_written_detectron2_config_inherits(from_yaml, tmp_path):
@@ -229,6 +371,24 @@ RESNEXT = {
 )
 def test_mmdetection_mask_rcnn_with_the_published_settings(name, changes):
     assert from_python(mmdetection_settings(MASK_RCNN | changes)) == zoo_spec(name)
+
+
+@pytest.mark.parametrize("is_inside", [True, False])
+def test_a_zoo_name_is_held_to_mmdetections_config(tmp_path, is_inside):
+    def read(changes):
+        settings = mmdetection_settings(MASK_RCNN | changes) | {"work_dir": "runs"}
+        text = as_python(settings).replace(f"= {settings['model']}", f"= dict({settings['model']})")
+        (tmp_path / "train.py").write_text("import os\nmodel = build()\n")
+        if not is_inside:
+            (tmp_path / "mask-rcnn_bolts.py").write_text(text)
+        extras = {"meta": {"cfg": text}} if is_inside else {}
+        return as_zoo_model("mask_rcnn_resnet50_mmdet", Checkpoint(tmp_path / "a.pth", {}, extras))
+
+    recipe = read({"model.roi_head.bbox_head.num_classes": 4})
+    assert recipe.spec == zoo_spec("mask_rcnn_resnet50_mmdet")
+    assert recipe.names[:2] == ("bolt", "nut")
+    with pytest.raises(CheckpointError, match="stride_in_1x1 is True, not False"):
+        read({"model.backbone.style": "caffe"})
 
 
 def dense_test(floor, iou, most):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from objdet import ObjdetError
-from objdet.labels import read_labels
+from objdet.labels import read_label_list, read_labels
 from objdet.textfiles import read_json, read_lines
 
 NAMES = ("écrou", "wood screw", "垫圈")
@@ -33,6 +33,17 @@ def test_json_files_give_names_by_rising_id(tmp_path, encoding, content):
     path.write_text(json.dumps(content, ensure_ascii=False, indent=1), encoding, newline="\r\n")
     assert read_labels(path) == NAMES
     assert read_json(path) == content
+
+
+@pytest.mark.parametrize(
+    ("parent", "used", "expected"),
+    [("", [1], False), ("", [1, 0], True), ("all", [], False), ("", [], None)],
+)
+def test_a_first_category_with_no_objects_is_noticed(tmp_path, parent, used, expected):
+    categories = [{"id": 0, "name": "all"}, {"id": 1, "name": "nut", "supercategory": parent}]
+    content = {"categories": categories, "annotations": [{"category_id": n} for n in used]}
+    (tmp_path / "train.json").write_text(json.dumps(content))
+    assert read_label_list(tmp_path / "train.json").first_is_used is expected
 
 
 @pytest.mark.parametrize(

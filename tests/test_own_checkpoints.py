@@ -176,13 +176,18 @@ TORCHVISION_CONFIG = {
 def test_a_torchvision_fine_tune_agrees_with_torchvision(tmp_path, customised):
     torchvision = pytest.importorskip("torchvision")
     detection = torchvision.models.detection
-    arguments, options = {"min_size": 240, "max_size": 400}, {"image_size": 240}
+    arguments, options = (
+        {"min_size": 240, "max_size": 400},
+        {"config": "defaults", "image_size": 240},
+    )
     if customised:
         anchors = {"sizes": [[8 << n, 12 << n] for n in range(5)], "aspect_ratios": [[0.4, 2]] * 5}
         generator = detection.rpn.AnchorGenerator(**anchors)
         arguments = TORCHVISION_CONFIG | {"rpn_anchor_generator": generator}
         options = {"config": tmp_path / "mine.json"}
-        options["config"].write_text(json.dumps(TORCHVISION_CONFIG | {"anchor_generator": anchors}))
+        options["config"].write_text(
+            json.dumps(TORCHVISION_CONFIG | {"rpn_anchor_generator": anchors})
+        )
     original = detection.maskrcnn_resnet50_fpn(**BARE, **arguments).eval()
     original.roi_heads.box_predictor = detection.faster_rcnn.FastRCNNPredictor(1024, 3)
     original.roi_heads.mask_predictor = detection.mask_rcnn.MaskRCNNPredictor(256, 128, 3)
@@ -211,7 +216,7 @@ def test_a_torchvision_fine_tune_agrees_with_torchvision(tmp_path, customised):
     assert "torchvision's defaults" in sources["anchors"]
     if customised:
         with pytest.raises(CheckpointError, match=r"4 anchors a cell.*config="):
-            resolve(path)
+            resolve(path, config="defaults")
 
 
 def torchvision_tensors(build):
@@ -241,7 +246,7 @@ def resolve_tensors(monkeypatch, tmp_path):
     [
         ("fasterrcnn_resnet50_fpn", "faster_rcnn_resnet50_torchvision", 3),
         ("maskrcnn_resnet50_fpn_v2", "mask_rcnn_resnet50_v2_torchvision", 3),
-        ("retinanet_resnet50_fpn", "retinanet_resnet50_torchvision", 3),
+        ("retinanet_resnet50_fpn", "retinanet_resnet50_torchvision", 4),
     ],
 )
 @pytest.mark.parametrize("frozen", [False, True])
@@ -250,10 +255,14 @@ def test_torchvision_architectures_are_read_from_shapes(
 ):
     tensors = torchvision_tensors(lambda module: getattr(module, builder)(num_classes=4, **BARE))
     tensors = {k: v for k, v in tensors.items() if not (frozen and k.endswith("_tracked"))}
-    spec = resolve_tensors(tensors).spec
+    spec = resolve_tensors(tensors, config={"weights": "DEFAULT"}).spec
     assert spec == resolve_tensors(tensors, zoo=name).spec
     assert spec.classes == classes
     assert spec.norm_eps == (0 if frozen and "v2" not in name else 1e-5)
+    assert resolve_tensors(tensors, config="defaults").spec == spec.replace(norm_eps=1e-5)
+    for options in ({}, {"image_size": 600}, {"labels": ["a", "b", "c"]}):
+        with pytest.raises(CheckpointError, match='config="defaults"'):
+            resolve_tensors(tensors, **options)
 
 
 def test_a_torchvision_resnext(resolve_tensors):
@@ -263,7 +272,7 @@ def test_a_torchvision_resnext(resolve_tensors):
         )
         return module.FasterRCNN(trunk, num_classes=2)
 
-    trunk = resolve_tensors(torchvision_tensors(build)).spec.network.trunk
+    trunk = resolve_tensors(torchvision_tensors(build), config="defaults").spec.network.trunk
     assert (trunk.blocks, trunk.groups, trunk.group_width) == ((3, 4, 6, 3), 32, 4)
 
 
@@ -344,9 +353,9 @@ def test_rtodlab_gives_its_size_and_takes_anchors(resolve_tensors, tmp_path):
     assert spec.network.anchors.cell(0) == [(10, 20)] * 5
 
 
-def test_a_shorter_list_keeps_yolacts_first_outputs(tmp_path):
+def test_unused_names_leave_yolacts_other_scores_alone(tmp_path):
     path = save(full_tensors("yolact_resnet50"), tmp_path / "bolts_9_100.pth")
-    names = [f"part {number}" for number in range(70)]
+    names = [f"part {number}" for number in range(70)] + ["N/A"] * 10
     model = objdet.load("yolact_resnet50", weights=path, labels=names, **ON_CPU)
     recorded = recording("yolact_resnet50")["photos"][PHOTO]["detections"]
     kept = [found for found in recorded if found["class_id"] < 70]
@@ -415,7 +424,17 @@ RETINANET, RCNN = "retinanet_resnet50_torchvision", "faster_rcnn_resnet50_torchv
 @pytest.mark.parametrize(
     ("name", "outputs", "labels", "expected"),
     [
-        (RETINANET, 3, None, {1: "class_0", 2: "class_1"}),
+        (RETINANET, 3, None, {0: "class_0", 1: "class_1", 2: "class_2"}),
+        (RETINANET, 91, LabelList(("background", "a")), {1: "a"}),
+        (RETINANET, 91, LabelList(("a", "b"), (0, 1)), {0: "a", 1: "b"}),
+        (RETINANET, 91, LabelList(("a", "b"), (1, 2)), {1: "a", 2: "b"}),
+        (RETINANET, 91, LabelList(("bg", "b"), (0, 1)), {1: "b"}),
+        (RETINANET, 4, LabelList(("a", "b"), (0, 3)), {0: "a", 3: "b"}),
+        (RCNN, 90, LabelList(("fasteners", "bolt", "nut"), (0, 1, 2)), {0: "bolt", 1: "nut"}),
+        (RCNN, 90, LabelList(("a", "b"), (3, 8)), {2: "a", 7: "b"}),
+        (RCNN, 2, LabelList(("a", "b"), (0, 1), True), {0: "a", 1: "b"}),
+        (RCNN, 2, LabelList(("a", "b"), (5, 9)), {0: "a", 1: "b"}),
+        ("detr_resnet50", 91, LabelList(("a", "b"), (1, 2)), {1: "a", 2: "b"}),
         (RETINANET, 1, None, {0: "class_0"}),
         (RETINANET, 3, LabelList(("a", "b")), {1: "a", 2: "b"}),
         (RETINANET, 3, LabelList(("__background__", "a", "b")), {1: "a", 2: "b"}),
@@ -433,6 +452,28 @@ RETINANET, RCNN = "retinanet_resnet50_torchvision", "faster_rcnn_resnet50_torchv
 def test_names_go_to_the_right_outputs(name, outputs, labels, expected):
     spec = zoo_spec(name).replace(classes=outputs)
     assert own_classes(spec, find_model(name).origin, labels, (), "").names == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "outputs", "labels", "cause"),
+    [
+        ("retinanet_resnet50_mmdet", 80, LabelList(coco.LABELS[1:]), "79 names"),
+        ("yolact_resnet50", 80, LabelList(coco.LABELS[1:]), "79 names"),
+        ("yolact_resnet50", 4, LabelList(("a", "b", "c")), "3 names"),
+        ("detr_resnet50", 91, LabelList(coco.LABELS), "80 names"),
+        (RCNN, 90, LabelList(coco.LABELS), "80 names"),
+        (RCNN, 3, LabelList(("background", "a", "b")), "2 names"),
+        (RETINANET, 91, LabelList(("a", "b")), "began at 0 or at 1"),
+        (RETINANET, 3, LabelList(("a", "b"), (0, 1)), "added 1"),
+        (RCNN, 3, LabelList(("all", "a", "b"), (0, 1, 2), False), "added 1"),
+        (RCNN, 90, LabelList(("a", "b"), (0, 1), True), "added 1"),
+        ("yolact_resnet50", 80, LabelList(("all", "a"), (0, 1), False), "added 1"),
+    ],
+)
+def test_names_that_could_be_shifted_are_refused(name, outputs, labels, cause):
+    spec = zoo_spec(name).replace(classes=outputs)
+    with pytest.raises(CheckpointError, match=cause):
+        own_classes(spec, find_model(name).origin, labels, (), "")
 
 
 def test_where_mmdetections_names_come_from(resolve_tensors, tmp_path):
@@ -460,7 +501,10 @@ def test_where_mmdetections_names_come_from(resolve_tensors, tmp_path):
         (DETECTRON2, {"zoo": "mask_rcnn_resnet50_mmdet"}, "it is from Detectron2"),
         (MMDETECTION, {}, "no config inside; pass config="),
         (MMDETECTION, {"extras": {"meta": {"mmdet_version": "1.2.0+abc"}}}, "MMDetection 1.x"),
+        (DETECTRON2, {"config": "defaults"}, "defaults describe no whole model"),
+        (MMDETECTION, {"config": "defaults"}, "no defaults"),
         ("yolact_resnet50", {}, "pass image_size="),
+        ("yolact_resnet50", {"image_size": 700}, 'pass config="yolact_im700"'),
         ("yolact_resnet50", {"config": "data/config.py"}, "config= takes the name"),
         ("yolact_plus_resnet50", {"name": "yolact_base_1_2.pth"}, "9 anchors a cell"),
         ("yolov2_darknet19", {}, "pass image_size="),
@@ -469,6 +513,31 @@ def test_where_mmdetections_names_come_from(resolve_tensors, tmp_path):
 def test_what_a_file_lacks_is_asked_for(resolve_tensors, case, options, cause):
     with pytest.raises(CheckpointError, match=cause):
         resolve_tensors(hollow(case), **options)
+
+
+@pytest.mark.parametrize(
+    ("zoo", "options", "cause"),
+    [
+        ("yolact_resnet101", {"name": "yolact_im700_1_2.pth"}, "height is 700, not 550"),
+        ("yolact_resnet101", {"name": "yolact_im700_1_2.pth", "image_size": 700}, "anchors.sizes"),
+        ("yolov2_darknet19", {"extras": {"args": {"img_size": 416}}}, "height is 416, not 640"),
+    ],
+)
+def test_a_zoo_name_is_held_to_what_the_file_records(resolve_tensors, zoo, options, cause):
+    with pytest.raises(CheckpointError, match=f"disagrees with that model.*{cause}"):
+        resolve_tensors(hollow(zoo), zoo=zoo, **options)
+
+
+def test_image_size_settles_a_disagreement_about_size(resolve_tensors):
+    name, extras = "yolov2_darknet19", {"args": {"img_size": 416}}
+    spec = resolve_tensors(hollow(name), zoo=name, extras=extras, image_size=416).spec
+    assert spec.preprocess.size == Stretch(height=416, width=416)
+
+
+def test_weights_may_be_a_folder_with_the_published_files_name(tmp_path):
+    (tmp_path / "model.safetensors").write_text("<html>")
+    with pytest.raises(CheckpointError, match=r"model\.safetensors is an HTML"):
+        resolve("detr_resnet50", weights=tmp_path)
 
 
 def test_a_config_for_other_classes_is_refused(resolve_tensors, tmp_path):
@@ -518,6 +587,8 @@ def test_image_size_moves_the_input_and_not_the_anchors():
         (None, {}, "must be a path"),
         ("a.pth", {"weights": "b.pth"}, "goes with a zoo name"),
         ("yolact_resnet50", {"config": "a.yaml"}, "pass the checkpoint's path"),
+        ("a.pth", {"config": 3}, "a path, a dict"),
+        ("a.pth", {"config": "{min_size: 600}"}, "not valid JSON"),
         ("yolact_resnet50", {"labels": ["cat"]}, "80 classes"),
         ("ssd300_vgg16_mmdet", {"image_size": 512}, "SSD300"),
         *(

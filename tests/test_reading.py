@@ -80,6 +80,7 @@ FORMS = {
     "compiled, in Lightning": saved(
         {"state_dict": {f"model._orig_mod.{k}": v for k, v in TENSORS.items()}}
     ),
+    "in a user's wrapper": saved({f"detector.net.{k}": v for k, v in TENSORS.items()}),
     "with an average": saved({"ema_state_dict": {"a": _SHARED}, "state_dict": TENSORS}),
     "under any name": saved({"epoch": 3, "net": TENSORS, "optimizer": {"state": {0: _SHARED}}}),
     **{

@@ -11,6 +11,13 @@ import torch
 import objdet
 from objdet.checkpoints.resolve import describe, resolve
 from objdet.checkpoints.saved import save_model
+from tests.checkpoint_files import (
+    DETECTRON2,
+    NARROW_DETECTRON2,
+    detectron2_config,
+    narrow_tensors,
+    save,
+)
 from tests.reference.agreement import Agreement
 from tests.seeded_models import PHOTOS, tiny_detector, tiny_model, tiny_parts
 
@@ -49,6 +56,30 @@ def test_a_saved_model_gives_equal_results(tmp_path, name):
     assert len(result) > 0
     assert again.predict(PHOTO, min_score=0.1).to_dict() == result.to_dict()
     assert again.fingerprint == model.fingerprint
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("kind", ["saved", "trained"])
+def test_an_applications_default_device_and_dtype_change_nothing(tmp_path, kind, dtype):
+    path = VERSION_1
+    if kind == "trained":
+        path = save(narrow_tensors(DETECTRON2), tmp_path / "model_final.pth")
+        (tmp_path / "config.yaml").write_text(detectron2_config(NARROW_DETECTRON2))
+    expected, facts = objdet.load(path, image_size=64, **ON_CPU), describe(path)
+    torch.set_default_device("meta")
+    torch.set_default_dtype(dtype)
+    try:
+        model = objdet.load(path, image_size=64, **ON_CPU)
+        model.save(tmp_path / "again.safetensors")
+        assert describe(path) == facts
+        assert model.fingerprint == expected.fingerprint
+    finally:
+        torch.set_default_device(None)
+        torch.set_default_dtype(torch.float32)
+    result = expected.predict(PHOTO, min_score=0.0).to_dict()
+    assert result["detections"]
+    for other in (model, objdet.load(tmp_path / "again.safetensors", **ON_CPU)):
+        assert other.predict(PHOTO, min_score=0.0).to_dict() == result
 
 
 def test_saving_keeps_full_precision(tmp_path):

@@ -24,34 +24,38 @@ def as_input(photo, device="cpu"):
 
 def seeded(name, **options):
     """The model, with weights that find a few dozen objects in a photo."""
-    model = BUILDERS[name](weights=None, weights_backbone=None, **options).eval()
+    return with_seeded_weights(BUILDERS[name](weights=None, weights_backbone=None, **options))
+
+
+def with_seeded_weights(model, first_label=1):
+    model.eval()
     layout = calibrate.initial_layout(model)
     photo = as_input(PHOTOS["landscape.jpg"])
     calibrate.calibrate(model, layout, lambda: model([photo]), _SPREADS)
     with torch.no_grad():
-        if "retinanet" in name:
+        if isinstance(model, detection.RetinaNet):
             classifier = model.head.classification_head.cls_logits
             logits = []
             hook = classifier.register_forward_hook(lambda *call: logits.append(call[2].flatten()))
             model([photo])
             hook.remove()
             classifier.bias -= torch.cat(logits).topk(60).values[-1] + 0.85
-            # Training never makes output 0, the background, fire.
-            classifier.bias.view(9, -1)[:, 0] = -20
+            # Training never makes an output below the first label fire.
+            classifier.bias.view(9, -1)[:, :first_label] = -20
     return model
 
 
 @torch.inference_mode()
 def detections(model, photo, min_score):
     (found,) = model([as_input(photo, next(model.parameters()).device)])
-    return rows(found, min_score)
+    return rows(found, min_score, first_label=0 if isinstance(model, detection.RetinaNet) else 1)
 
 
-def rows(found, min_score):
+def rows(found, min_score, first_label=1):
     found = {key: values[found["scores"] > min_score] for key, values in found.items()}
     fields = (found[key].tolist() for key in ("labels", "scores", "boxes"))
     listed = [
-        {"class_id": label - 1, "score": score, "box": box}
+        {"class_id": label - first_label, "score": score, "box": box}
         for label, score, box in zip(*fields, strict=True)
     ]
     if "masks" in found:

@@ -20,7 +20,7 @@ _IMPOSTORS = {
     rb"\0\0\0\0[\x01\x02]\0\0\0": "is a Darknet .weights file, which fits no network of objdet's",
 }
 # Protocols 2 and up announce themselves; 0 and 1 open a dict or an OrderedDict.
-_PICKLE = rb"\x80[\x02-\x05]|\(dp|\}q|ccollections\n"
+_PICKLE = rb"\x80[\x02-\x05]|\(dp|\}q|c(collections|copy_?reg)\n"
 
 
 def file_format(path: Path, shown_as: str | None = None) -> FileFormat:

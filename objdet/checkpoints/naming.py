@@ -1,6 +1,7 @@
 """Deciding which of a classifier's outputs are reported, and under what names."""
 
 from dataclasses import dataclass
+from typing import Self
 
 from objdet import coco
 from objdet.errors import CheckpointError
@@ -10,6 +11,8 @@ from objdet.specs import ModelSpec, Origin, RetinaNet
 
 _BACKGROUND_NAMES = ("background", "bg")
 _UNUSED_NAME = "N/A"  # In the lists of 91 names that go with torchvision and DETR.
+_COCO_SIZES = (80, 90, 91)
+_MOST_FEW = 40  # A longer list is more likely a whole one that lacks some names.
 
 
 @dataclass(frozen=True)
@@ -46,55 +49,113 @@ def own_classes(
     spec: ModelSpec, origin: Origin, labels: LabelList | None, stored: tuple[str, ...], source: str
 ) -> Classes:
     """The classes of a fine-tune, which has the names `stored` at `source`, if any."""
-    # torchvision numbers classes from 1, even where a sigmoid needs no background output.
-    first = int(origin == "torchvision" and isinstance(spec.network, RetinaNet))
-    first = min(first, spec.classes - 1)
-    outputs = range(first, spec.classes)
     if labels:
-        names = _assign(labels, outputs, origin)
+        has_own_names = len(stored) == spec.classes and stored != coco.LABELS
+        names = _assign(labels, _Head.of(spec, origin), has_own_names)
         if not (names := {i: name for i, name in names.items() if name != _UNUSED_NAME}):
             raise CheckpointError(f"labels has no name but {_UNUSED_NAME!r}")
         return Classes(names, "labels=")
     # A dataset class left at its default stores COCO's names, whatever it was trained on.
-    if not stored or (stored == coco.LABELS and len(outputs) != len(stored)):
+    if not stored or (stored == coco.LABELS and spec.classes != len(stored)):
         stored, source = (), "the file has no names for them; pass labels="
     return Classes(
-        {
-            output: stored[index] if index < len(stored) else f"class_{index}"
-            for index, output in enumerate(outputs)
-        },
-        source,
+        {i: stored[i] if i < len(stored) else f"class_{i}" for i in range(spec.classes)}, source
     )
 
 
-def _assign(labels: LabelList, outputs: range, origin: Origin) -> dict[int, str]:
-    names, count = labels.names, len(outputs)
-    # Output 0 of MMDetection, say, may be a class that someone named "background".
-    counts_background = origin in ("torchvision", "yolact")
-    if _is_background(names[0]) and len(names) > 1:
-        if len(names) == count + 1 or (counts_background and len(names) < count):
-            names = names[1:]
-    elif _is_background(names[-1]) and len(names) == count + 1:
-        names = names[:-1]
-    if len(names) == count:
-        return dict(zip(outputs, names, strict=True))
-    if outputs.start and len(names) == count + 1:
+@dataclass(frozen=True)
+class _Head:
+    """How an origin numbers the `size` outputs of a classifier, without a softmax's background.
+
+    `first_id` is the category id of output 0, where training takes an annotation's id as its label.
+    With `optional_background`, output 0 is a class or is unused, as the user's labels had it.
+    """
+
+    size: int
+    first_id: int | None = None
+    leading_background: bool = False
+    optional_background: bool = False
+
+    @classmethod
+    def of(cls, spec: ModelSpec, origin: Origin) -> Self:
+        if origin == "torchvision" and isinstance(spec.network, RetinaNet):
+            return cls(spec.classes, first_id=0, optional_background=True)
+        first_id = {"torchvision": 1, "transformers": 0}.get(origin)
+        return cls(spec.classes, first_id, leading_background=origin in ("torchvision", "yolact"))
+
+
+def _assign(labels: LabelList, head: _Head, has_own_names: bool) -> dict[int, str]:
+    # A head left at COCO's size has only some of its outputs trained.
+    is_oversized = head.size in _COCO_SIZES and not has_own_names
+    _refuse_unclear_ids(labels, head, is_oversized)
+    if by_id := _by_id(labels, head, is_oversized):
+        return by_id
+    names = _without_background(labels.names, head)
+    may_start_at_1 = head.optional_background and names[0] != _UNUSED_NAME
+    if len(names) == head.size:
         return dict(enumerate(names))
-    if labels.ids and origin in ("torchvision", "transformers"):
-        # Their reference training scripts use an annotation's category id as the label.
-        shift = outputs.start - 1 if origin == "torchvision" else 0
-        by_id = {
-            number + shift: name for number, name in zip(labels.ids, labels.names, strict=True)
-        }
-        if max(by_id) == outputs[-1]:
-            return {output: name for output, name in by_id.items() if output in outputs}
-    # A head left at COCO's size has only its first few outputs trained.
-    if len(names) < count and (origin == "yolact" or count in (80, 90, 91)):
-        return dict(zip(outputs, names, strict=False))
-    raise CheckpointError(
-        f"labels has {len(labels.names)} names, but the model has {count} classes besides the "
-        f"background; give one name for each, or {_UNUSED_NAME!r} for a class to leave out"
-    )
+    if may_start_at_1 and len(names) == head.size - 1:
+        return dict(enumerate(names, start=1))
+    if not is_oversized or len(names) > _MOST_FEW:
+        raise CheckpointError(
+            f"labels has {len(names)} names, but the model has {head.size} classes besides the "
+            f"background; give one name for each, or {_UNUSED_NAME!r} for a class to leave out"
+        )
+    if may_start_at_1:
+        raise CheckpointError(
+            f"labels has {len(names)} names for {head.size} outputs, and the file does not show "
+            "whether its training labels began at 0 or at 1; if at 1, put 'background' first; if "
+            f"at 0, pass names + [{_UNUSED_NAME!r}] * {head.size - len(names)}"
+        )
+    return dict(enumerate(names))
+
+
+def _without_background(names: tuple[str, ...], head: _Head) -> tuple[str, ...]:
+    # Output 0 of MMDetection, say, may be a class that someone named "background".
+    if len(names) > 1 and _is_background(names[0]):
+        if len(names) == head.size + 1 or head.leading_background:
+            return names[1:]
+        if head.optional_background:
+            return (_UNUSED_NAME, *names[1:])
+    elif _is_background(names[-1]) and len(names) == head.size + 1:
+        return names[:-1]
+    return names
+
+
+def _by_id(labels: LabelList, head: _Head, is_oversized: bool) -> dict[int, str] | None:
+    """The names by output, if the categories' ids were the training labels."""
+    if labels.ids is None or head.first_id is None or len(labels.ids) == head.size:
+        return None
+    outputs = [number - head.first_id for number in labels.ids]
+    if outputs[-1] >= head.size or (outputs[-1] < head.size - 1 and not is_oversized):
+        return None
+    names = labels.names
+    if head.optional_background and outputs[0] == 0 and _is_background(names[0]):
+        names = (_UNUSED_NAME, *names[1:])
+    return {output: name for output, name in zip(outputs, names, strict=True) if output >= 0}
+
+
+def _refuse_unclear_ids(labels: LabelList, head: _Head, is_oversized: bool) -> None:
+    """Where labels usually start at 1, some people add 1 to ids that start at 0, and some don't."""
+    if not labels.ids or labels.ids[0] != 0 or _is_background(labels.names[0]):
+        return
+    spare = head.size - len(labels.ids)
+    if head.optional_background:
+        is_unclear = spare == 1
+    elif not head.leading_background or spare < 0:
+        is_unclear = False
+    elif spare == 0 or head.first_id is None:
+        # The names would go in order, which leaves an output to a category with no objects.
+        is_unclear = labels.first_is_used is False
+    else:
+        # The names would go by id, which makes a category with objects the background.
+        is_unclear = is_oversized and labels.first_is_used is True
+    if is_unclear:
+        raise CheckpointError(
+            f"the categories in labels start with {labels.names[0]!r} at id 0, and the model does "
+            "not show whether training used their ids as labels or added 1; pass a list of names "
+            f"in the order of its outputs, with {_UNUSED_NAME!r} for one that was not used"
+        )
 
 
 def _is_background(name: str) -> bool:

@@ -1,7 +1,10 @@
 """Reading any checkpoint's tensors, without running anything in it."""
 
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +17,6 @@ from objdet.errors import CheckpointError
 
 SAVED_KEY = "objdet"  # The metadata entry of a file that objdet saved.
 _WEIGHT_ENTRIES = ("state_dict", "model", "model_state_dict", "model_state")
-# Added by DistributedDataParallel, torch.compile and Lightning.
-_WRAPPER_PREFIXES = ("module.", "_orig_mod.", "model.")
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Checkpoint:
 
 def read_checkpoint(path: Path) -> Checkpoint:
     container = file_format(path)
-    try:
+    with _parsing(path):
         if container == "safetensors":
             return _read_safetensors(path)
         with path.open("rb") as file:
@@ -37,6 +38,19 @@ def read_checkpoint(path: Path) -> Checkpoint:
             records, extras = _find_weights(archive.content)
             tensors = {key: archive.tensor(record) for key, record in records.items()}
         return Checkpoint(path, _unwrapped(tensors), extras)
+
+
+def read_pickled(path: Path) -> Any:
+    """What `pickle.dump` or `torch.save` wrote, as plain containers and stand-ins."""
+    container = file_format(path)
+    with _parsing(path), path.open("rb") as file:
+        return (ZipArchive(file) if container == "zip" else PickleArchive(file)).content
+
+
+@contextmanager
+def _parsing(path: Path) -> Iterator[None]:
+    try:
+        yield
     except CheckpointError as error:
         raise CheckpointError(f"cannot load {path}: {error}") from error
     except (EOFError, struct.error) as error:
@@ -89,7 +103,10 @@ def _is_state_dict(entries: dict[Any, Any]) -> bool:
 
 
 def _unwrapped(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    for prefix in _WRAPPER_PREFIXES:
-        if tensors and all(key.startswith(prefix) for key in tensors):
-            return _unwrapped({key.removeprefix(prefix): value for key, value in tensors.items()})
-    return dict(tensors)
+    """Without the prefix that a wrapper, such as Lightning's or a user's own, puts on every key.
+
+    A detector has several parts at its top level, so no prefix of its own is common to all.
+    """
+    columns = zip(*(key.split(".")[:-1] for key in tensors), strict=False)
+    depth = len(list(takewhile(lambda names: len(set(names)) == 1, columns)))
+    return {key.split(".", depth)[-1]: tensor for key, tensor in tensors.items()}

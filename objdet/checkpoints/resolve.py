@@ -1,13 +1,17 @@
 """From a zoo name or a file's path to a model's parts."""
 
+import json
 import os
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
+import torch
 from pydantic import ValidationError
 
 from objdet import coco
@@ -21,15 +25,17 @@ from objdet.checkpoints.reading import Checkpoint, read_checkpoint
 from objdet.checkpoints.recognition import ORIGIN_NAMES, recognise
 from objdet.checkpoints.resizing import check_image_size, with_image_size
 from objdet.checkpoints.saved import is_saved_model, read_saved_model
-from objdet.checkpoints.settings import first_problem
+from objdet.checkpoints.settings import Config, first_problem, plain_settings
 from objdet.checkpoints.summary import summarise
 from objdet.checkpoints.transformers import is_transformers_model, resolve_transformers
 from objdet.errors import CheckpointError, ObjdetError
 from objdet.labels import LabelList, LabelSource, read_label_list
 from objdet.manifest import ModelEntry, find_model, list_models
+from objdet.paths import expand_home
 from objdet.specs import Origin
 
 PathName = str | PathLike[str]
+ConfigSource = PathName | Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -44,11 +50,11 @@ def resolve(
     model: PathName,
     *,
     weights: PathName | None = None,
-    config: PathName | None = None,
+    config: ConfigSource | None = None,
     labels: LabelSource | None = None,
     image_size: int | None = None,
 ) -> ModelParts:
-    """Load a checkpoint, or a zoo model that has a spec, optionally with other `weights`."""
+    """Load a checkpoint, `hf:ID_OR_FOLDER`, or a zoo model, optionally with other `weights`."""
     return _resolve(model, weights, config, labels, image_size).parts
 
 
@@ -56,33 +62,52 @@ def describe(
     path: PathName,
     *,
     weights: PathName | None = None,
-    config: PathName | None = None,
+    config: ConfigSource | None = None,
     labels: LabelSource | None = None,
     image_size: int | None = None,
 ) -> list[tuple[str, str, str]]:
     """How `resolve` understands a model, as rows of what, its value and where that came from."""
-    if is_transformers_model(path):
-        parts = resolve_transformers(
-            path, weights=weights, config=config, labels=labels, image_size=image_size
-        )
-        source = "its transformers configs"
-        sources = Sources.all(source, size="image_size=" if image_size else source)
-        names_source = source if labels is None else "labels="
-        found = _Resolved(parts, ("transformers", "the model's name"), sources, names_source)
-    else:
-        found = _resolve(path, weights, config, labels, image_size)
+    found = _resolve(path, weights, config, labels, image_size)
     return [("origin", *found.origin), *summarise(found.parts, found.sources, found.names_source)]
 
 
 def _resolve(
     model: PathName,
     weights: PathName | None,
-    config: PathName | None,
+    config: ConfigSource | None,
+    labels: LabelSource | None,
+    image_size: int | None,
+) -> _Resolved:
+    with torch.device("cpu"):  # Whatever default device the application has set.
+        find = _from_transformers if is_transformers_model(model) else _from_other_origins
+        return find(model, weights, config, labels, image_size)
+
+
+def _from_transformers(
+    model: PathName,
+    weights: PathName | None,
+    config: ConfigSource | None,
+    labels: LabelSource | None,
+    image_size: int | None,
+) -> _Resolved:
+    if config is not None:
+        raise ObjdetError(f"{model} has its own weights and settings; for yours, load hf:FOLDER")
+    parts = resolve_transformers(model, weights=weights, labels=labels, image_size=image_size)
+    source = "its transformers configs"
+    sources = Sources.all(source, size="image_size=" if image_size else source)
+    names_source = source if labels is None else "labels="
+    return _Resolved(parts, ("transformers", "the model's name"), sources, names_source)
+
+
+def _from_other_origins(
+    model: PathName,
+    weights: PathName | None,
+    config: ConfigSource | None,
     labels: LabelSource | None,
     image_size: int | None,
 ) -> _Resolved:
     side = check_image_size(image_size)
-    hints = Hints(None if config is None else _path(config, "config"), side)
+    hints = Hints(None if config is None else _config(config), side)
     names = None if labels is None else read_label_list(labels)
     entry = _zoo_entry(model)
     if entry is None:
@@ -97,11 +122,32 @@ def _resolve(
     elif weights is None:
         found = _from_zoo(entry, hints, names)
     else:
-        found = _from_weights(entry, _path(weights, "weights"), names)
+        found = _from_weights(entry, _path(weights, "weights"), hints, names)
     if hints.image_size is None:
         return found
     parts = replace(found.parts, spec=with_image_size(found.parts.spec, hints.image_size))
     return replace(found, parts=parts, sources=replace(found.sources, size="image_size="))
+
+
+def _config(value: ConfigSource) -> Config:
+    """A path, or settings: a dict, its JSON text, or "defaults" for none."""
+    if isinstance(value, Mapping):
+        try:
+            return dict(plain_settings(value))
+        except RecursionError as error:
+            raise ObjdetError("config refers to itself") from error
+    if not isinstance(value, str | PathLike):
+        raise ObjdetError(
+            f'config must be a path, a dict or "defaults", not {type(value).__name__}'
+        )
+    if str(value) == "defaults":
+        return {}
+    if isinstance(value, str) and re.match(r"\s*\{.*\}\s*$", value, re.DOTALL):
+        try:
+            return dict(json.loads(value))
+        except (ValueError, RecursionError) as error:
+            raise ObjdetError(f"config is not valid JSON: {error}") from error
+    return _path(value, "config")
 
 
 def _path(value: object, argument: str) -> Path:
@@ -109,7 +155,7 @@ def _path(value: object, argument: str) -> Path:
         raise ObjdetError(f"{argument} must be a path, not {type(value).__name__}")
     if "://" in str(value):
         raise ObjdetError(f"{value} is a URL, which objdet never fetches; pass a file's path")
-    return Path(os.path.expanduser(value))  # noqa: PTH111  (Path's raises for an unknown user)
+    return expand_home(value)
 
 
 def _zoo_entry(model: PathName) -> ModelEntry | None:
@@ -138,7 +184,11 @@ def _from_zoo(entry: ModelEntry, hints: Hints, labels: LabelList | None) -> _Res
         raise CheckpointError(f"{error}; delete that file to download it again") from error
 
 
-def _from_weights(entry: ModelEntry, path: Path, labels: LabelList | None) -> _Resolved:
+def _from_weights(
+    entry: ModelEntry, path: Path, hints: Hints, labels: LabelList | None
+) -> _Resolved:
+    if os.path.isfile(inside := path / entry.source.filename):  # noqa: PTH113
+        path = inside  # A snapshot or a clone of the model's repository.
     checkpoint = read_checkpoint(path)
     with _loading(path, f" as {entry.name}"):
         if is_saved_model(checkpoint):
@@ -151,7 +201,8 @@ def _from_weights(entry: ModelEntry, path: Path, labels: LabelList | None) -> _R
             )
         if _find_published(checkpoint, [entry], labels):
             return _published(entry, checkpoint, published_classes(entry, labels))
-        return _fine_tune(entry.name, checkpoint, origin, zoo_recipe(entry, checkpoint), labels)
+        recipe = zoo_recipe(entry, checkpoint, hints)
+        return _fine_tune(entry.name, checkpoint, origin, recipe, labels)
 
 
 def _from_file(path: Path, hints: Hints, labels: LabelList | None) -> _Resolved:

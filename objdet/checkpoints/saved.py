@@ -5,7 +5,6 @@ Every later release must read every earlier version; docs/checkpoints.md has the
 
 import json
 from os import PathLike
-from pathlib import Path
 
 import torch
 from pydantic import ValidationError
@@ -16,6 +15,7 @@ from objdet.checkpoints.parts import ModelParts
 from objdet.checkpoints.reading import SAVED_KEY, Checkpoint
 from objdet.checkpoints.settings import first_problem
 from objdet.errors import CheckpointError, ObjdetError
+from objdet.paths import expand_home
 from objdet.specs import ModelSpec, Spec
 
 FORMAT_VERSION = 1
@@ -32,7 +32,7 @@ def save_model(parts: ModelParts, path: str | PathLike[str]) -> None:
     """Write a model in fp32. A file already at `path` stays whole until the new one is."""
     from safetensors.torch import save
 
-    path = Path(path).expanduser()
+    path = expand_home(path)
     if path.suffix.lower() != ".safetensors":
         raise ObjdetError(f"cannot save to {path}: the name must end in .safetensors")
     description = _Description(

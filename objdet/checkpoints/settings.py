@@ -1,10 +1,12 @@
 """Reading a training config so that no setting is passed over unseen."""
 
 import os
+import re
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar, cast
+from typing import Any, NoReturn, TypeAlias, TypeVar, cast
 
 from pydantic import ValidationError
 
@@ -14,6 +16,9 @@ from objdet.textfiles import read_json, read_text
 
 LARGEST_CONFIG = 1_000_000
 
+# A file's path, or the settings themselves.
+Config: TypeAlias = Path | dict[Any, Any]
+
 T = TypeVar("T")
 _REQUIRED: Any = object()
 
@@ -21,13 +26,14 @@ _REQUIRED: Any = object()
 class Section:
     """A dict in a config. `finish` refuses every key that was neither read nor waived."""
 
-    def __init__(self, values: Any, path: str = "") -> None:
+    def __init__(self, values: Any, path: str = "", parent: "Section | None" = None) -> None:
         if not isinstance(values, Mapping):
             raise CheckpointError(f"{path or 'the config'} is not a group of settings")
         self._values = values
         self._path = path
         self._seen: set[str] = set()
         self._children: dict[str, Section] = {}
+        self._closed: list[Section] = parent._closed if parent else []  # One for the whole config.
 
     def __contains__(self, key: str) -> bool:
         return self._values.get(key) is not None
@@ -77,19 +83,33 @@ class Section:
     def section(self, key: str, *, optional: bool = False) -> "Section":
         if key not in self._children:
             values = self.get(key, unchanged, {} if optional else _REQUIRED)
-            self._children[key] = Section(values, self.name(key))
+            self._children[key] = Section(values, self.name(key), self)
         return self._children[key]
 
     def refuse(self, key: str, reason: str, default: Any = None) -> NoReturn:
-        value = reprlib.repr(self._values.get(key, default))
-        raise CheckpointError(f"{self.name(key)} = {value} is not supported: {reason}")
+        raise CheckpointError(f"{self._quote(key, default)} is not supported: {reason}")
+
+    def close(self) -> None:
+        """Say that this section is read. The next `finish` in its config checks it too."""
+        self._closed.append(self)
 
     def finish(self) -> None:
-        for key in self._values:
-            if key not in self._seen:
-                self.refuse(key, "objdet does not know this setting, which may change results")
+        self.close()
+        unknown = list(dict.fromkeys(key for closed in self._closed for key in closed._unknown()))
+        if unknown:
+            verb, these = ("is", "this setting") if len(unknown) == 1 else ("are", "these settings")
+            raise CheckpointError(
+                f"{', '.join(unknown)} {verb} not supported: objdet does not know {these}, which "
+                "may change results"
+            )
+
+    def _unknown(self) -> Iterator[str]:
+        yield from (self._quote(key) for key in self._values if key not in self._seen)
         for child in self._children.values():
-            child.finish()
+            yield from child._unknown()
+
+    def _quote(self, key: str, default: Any = None) -> str:
+        return f"{self.name(key)} = {reprlib.repr(self._values.get(key, default))}"
 
 
 def number(value: Any) -> float:
@@ -153,6 +173,14 @@ def list_of(kind: Callable[[Any], T], length: int | None = None) -> Callable[[An
     return read
 
 
+def square_side(value: Any) -> int:
+    """A size that upstream takes as one number or as a pair."""
+    sides = set(list_of(count, 2)(value if isinstance(value, list) else [value] * 2))
+    if len(sides) > 1:
+        raise ValueError("width and height must be equal")
+    return sides.pop()
+
+
 def per_level(levels: int) -> Callable[[Any], tuple[tuple[float, ...], ...]]:
     """Anchor sizes or ratios: a list for each level, or one (nested or flat) for all."""
 
@@ -179,20 +207,49 @@ def three(kind: Callable[[Any], float]) -> Callable[[Any], tuple[float, float, f
 
 def read_config(path: Path) -> str:
     """A config's text. Anything too large to be one is refused before a parser sees it."""
-    if os.path.isfile(path) and path.stat().st_size > LARGEST_CONFIG:  # noqa: PTH113
-        raise CheckpointError(f"{path} is too large to be a config")
+    check_config_size(path)
     return read_text(path)
 
 
-def read_json_settings(path: Path | None, example: str) -> Section:
+def check_config_size(path: Path) -> None:
+    if os.path.isfile(path) and path.stat().st_size > LARGEST_CONFIG:  # noqa: PTH113
+        raise CheckpointError(f"{path} is too large to be a config")
+
+
+def files_beside(checkpoint: Path, suffixes: tuple[str, ...], content: bytes) -> list[Path]:
+    """The config-sized files in a checkpoint's folder in which the pattern `content` occurs."""
+    found = []
+    for path in sorted(checkpoint.parent.glob("*")):
+        if path.suffix.lower() not in suffixes or path.name.startswith(".") or path == checkpoint:
+            continue
+        with suppress(OSError):
+            is_small = path.is_file() and path.stat().st_size <= LARGEST_CONFIG
+            if is_small and re.search(content, path.read_bytes()):
+                found.append(path)
+    return found
+
+
+def plain_settings(value: Any) -> Any:
+    """A dict from a user's program as JSON would hold it."""
+    if isinstance(value, Mapping):
+        return {key: plain_settings(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain_settings(item) for item in value]
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def read_json_settings(config: Config | None, example: str) -> dict[Any, Any]:
     """What a user wrote down for an origin that keeps its settings in code, if anything."""
-    if path is None:
-        return Section({})
-    if path.suffix.lower() != ".json":
+    if not isinstance(config, Path):
+        return config or {}
+    if config.suffix.lower() != ".json":
         raise CheckpointError(
             f"its settings live in Python code, which objdet never runs; config= takes {example}"
         )
-    return Section(read_json(path))
+    check_config_size(config)
+    if not isinstance(settings := read_json(config), dict):
+        raise CheckpointError(f"{config} is not a group of settings")
+    return settings
 
 
 def thresholds(floor: float, iou_threshold: float, max_detections: int) -> Thresholds:

@@ -132,6 +132,7 @@ def unpickle(file: IO[bytes], persistent_load: Callable[[Any], Any] | None = Non
 def fields(value: Any) -> dict[Any, Any]:
     """The entries of a dict, or those of a stand-in for a dict or a namespace. Else nothing."""
     if isinstance(value, StandIn):
-        holders = (value.items, *value.args[:1], value.state)
+        # A dict's entries come last among the arguments of a call that rebuilds it.
+        holders = (value.items, *value.args[:1], *value.args[-1:], value.state)
         return next((holder for holder in holders if isinstance(holder, dict) and holder), {})
     return value if isinstance(value, dict) else {}

@@ -3,12 +3,15 @@
 import os
 from typing import Any
 
-from objdet.checkpoints.origins.detectron2_config import load_config
-from objdet.checkpoints.origins.recipe import Hints, Recipe, Sources
+from objdet.checkpoints.origins.agreement import require_agreement
+from objdet.checkpoints.origins.detectron2_buffers import check_buffers
+from objdet.checkpoints.origins.detectron2_config import configs_beside, load_config
+from objdet.checkpoints.origins.recipe import Hints, Recipe, Sources, config_source
 from objdet.checkpoints.origins.shapes import RESNET_BLOCKS
 from objdet.checkpoints.reading import Checkpoint
 from objdet.checkpoints.resizing import LARGEST
 from objdet.checkpoints.settings import (
+    Config,
     Section,
     count,
     flag,
@@ -42,18 +45,50 @@ from objdet.specs import (
 _RCNN_GROUPS = "PROPOSAL_GENERATOR RPN ROI_HEADS ROI_BOX_HEAD ROI_MASK_HEAD"
 _BOX_LOSS = "BBOX_REG_LOSS_TYPE BBOX_REG_LOSS_WEIGHT SMOOTH_L1_BETA"
 _SAMPLING = "BATCH_SIZE_PER_IMAGE IOU_LABELS IOU_THRESHOLDS POSITIVE_FRACTION"
+_WAYS_TO_LOAD = (
+    "pass config= (a file with the text of cfg.dump()), or, if you changed only the classes, load "
+    'it into a zoo model, as in objdet.load("mask_rcnn_resnet50_detectron2", weights=...)'
+)
 
 
 def read(checkpoint: Checkpoint, hints: Hints) -> Recipe:
-    path = hints.config or checkpoint.path.with_name("config.yaml")
-    if hints.config is None and not os.path.exists(path):  # noqa: PTH110
+    if hints.config == {}:
+        raise CheckpointError(f"Detectron2's defaults describe no whole model; {_WAYS_TO_LOAD}")
+    recipe = _own_recipe(checkpoint) if hints.config is None else _recipe(hints.config)
+    if recipe is None:
+        # A config.yaml that did not look like a config has a fault worth naming.
+        usual = checkpoint.path.with_name("config.yaml")
+        if not os.path.exists(usual):  # noqa: PTH110
+            raise CheckpointError(
+                "a Detectron2 file records neither its pre-processing nor its anchors, and there "
+                f"is no config.yaml beside it; {_WAYS_TO_LOAD}"
+            )
+        recipe = _recipe(usual)
+    check_buffers(checkpoint.tensors, recipe)
+    return recipe
+
+
+def read_as_zoo_model(checkpoint: Checkpoint, hints: Hints, zoo: Recipe) -> Recipe:
+    if own := _own_recipe(checkpoint):
+        require_agreement(zoo.spec, own, hints.image_size)
+    check_buffers(checkpoint.tensors, zoo)
+    return zoo
+
+
+def _own_recipe(checkpoint: Checkpoint) -> Recipe | None:
+    """What the config beside a file says, if there is one."""
+    paths = configs_beside(checkpoint.path)
+    recipes = [_recipe(path) for path in paths]
+    if len({recipe.spec for recipe in recipes}) > 1:
         raise CheckpointError(
-            "a Detectron2 file records neither its pre-processing nor its anchors, and there is no "
-            "config.yaml beside it; pass config= (a file with the text of cfg.dump()), or, if you "
-            "changed only the classes, load it into a zoo model, as in "
-            'objdet.load("mask_rcnn_resnet50_detectron2", weights=...)'
+            f"the configs beside it disagree ({', '.join(path.name for path in paths)}); pass the "
+            "file as the model, and its own as config="
         )
-    config = Section(load_config(path))
+    return recipes[0] if recipes else None
+
+
+def _recipe(source: Config) -> Recipe:
+    config = Section(load_config(source))
     config.require(VERSION=2)
     model, test = config.section("MODEL"), config.section("TEST", optional=True)
     is_rcnn = model.choose(
@@ -77,7 +112,7 @@ def read(checkpoint: Checkpoint, hints: Hints) -> Recipe:
         drop_empty=True,
     )
     model.finish()
-    return Recipe(spec, Sources.all(str(path)), head.name("NUM_CLASSES"))
+    return Recipe(spec, Sources.all(config_source(source)), head.name("NUM_CLASSES"))
 
 
 def _preprocess(inputs: Section, model: Section) -> Preprocess:

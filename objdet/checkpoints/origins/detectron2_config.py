@@ -1,22 +1,38 @@
-"""Reading Detectron2's YAML configs, whole or inheriting through `_BASE_`, without running any."""
+"""Finding and reading Detectron2's configs, as YAML or as pickles, without running any."""
 
 import ast
 import re
 from pathlib import Path
 from typing import Any
 
-from objdet.checkpoints.settings import read_config
+from objdet.checkpoints.formats import file_format
+from objdet.checkpoints.reading import read_pickled
+from objdet.checkpoints.settings import Config, check_config_size, files_beside, read_config
+from objdet.checkpoints.unpickling import StandIn, fields
 from objdet.errors import CheckpointError, ObjdetError
 
 # The one piece of Python in upstream's configs: Base-RetinaNet.yaml's anchor sizes.
 _RETINANET_SIZES = "[[x,x*2**(1.0/3),x*2**(2.0/3)]forxin[32,64,128,256,512]]"
 _MOST_PARENTS = 16
 _MOST_SETTINGS = 20_000
+_SUFFIXES = (".yaml", ".yml", ".pkl", ".pickle")
+# What tells Detectron2's configs from an application's own.
+_CONTENT = rb"\b_BASE_\W?:|META_ARCHITECTURE|ROI_HEADS|_target_: detectron2"
 
 
-def load_config(path: Path) -> dict[Any, Any]:
-    """The settings in a file, over those of its parents. Upstream's defaults are not filled in."""
-    chain = [_parse(path)]
+def configs_beside(checkpoint: Path) -> list[Path]:
+    """The configs in a file's folder that are most plainly named as its own."""
+    found = files_beside(checkpoint, _SUFFIXES, _CONTENT)
+    for name in (re.escape(checkpoint.stem), "config", ".*(config|cfg).*"):
+        if named := [path for path in found if re.fullmatch(name, path.stem, re.IGNORECASE)]:
+            return named
+    return []
+
+
+def load_config(config: Config) -> dict[Any, Any]:
+    """A config's settings, over those of its parents. Upstream's defaults are not filled in."""
+    path = config if isinstance(config, Path) else Path("config=")
+    chain = [_parse(config) if isinstance(config, Path) else dict(config)]
     while (parent := chain[-1].pop("_BASE_", None)) is not None:
         if len(chain) > _MOST_PARENTS:
             raise CheckpointError(f"the _BASE_ of {path} leads round in a circle")
@@ -35,6 +51,18 @@ def load_config(path: Path) -> dict[Any, Any]:
 
 
 def _parse(path: Path) -> dict[Any, Any]:
+    check_config_size(path)
+    try:
+        file_format(path)
+    except CheckpointError:
+        return _parse_yaml(path)
+    settings = fields(read_pickled(path))
+    if "MODEL" not in settings:
+        raise CheckpointError(f"{path} is not a Detectron2 config")
+    return settings
+
+
+def _parse_yaml(path: Path) -> dict[Any, Any]:
     import yaml
 
     class Loader(yaml.SafeLoader):
@@ -46,6 +74,8 @@ def _parse(path: Path) -> dict[Any, Any]:
     def python_tag(loader: Loader, tag: str, node: Any) -> Any:
         if tag == "tuple":
             return loader.construct_sequence(node)
+        if tag.startswith("object/new:") and tag.endswith(".CfgNode"):  # From yaml.dump(cfg).
+            return loader.construct_mapping(node, deep=True).get("dictitems", {})
         words = [str(item).replace(" ", "") for item in _scalars(node)]
         if tag == "object/apply:eval" and words == [_RETINANET_SIZES]:
             return [[32 * 2 ** (level + step / 3) for step in range(3)] for level in range(5)]
@@ -85,10 +115,10 @@ def _merge(target: dict[Any, Any], settings: dict[Any, Any]) -> None:
         if (budget := budget - len(group) - 1) < 0:
             raise CheckpointError("the config has too many settings, or refers to itself")
         for key, value in group.items():
-            if isinstance(value, dict):
+            if isinstance(value, dict) or (isinstance(value, StandIn) and fields(value)):
                 if not isinstance(into.get(key), dict):
                     into[key] = {}
-                pending.append((into[key], value))
+                pending.append((into[key], fields(value)))
             else:
                 into[key] = _literal(value)
 

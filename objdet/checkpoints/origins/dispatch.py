@@ -1,6 +1,6 @@
 """Handing a user's file to its origin's module."""
 
-from objdet.checkpoints.origins import detectron2, mmdetection, rtodlab, torchvision, yolact
+from objdet.checkpoints.origins import detectron2, detr, mmdetection, rtodlab, torchvision, yolact
 from objdet.checkpoints.origins.recipe import Hints, Recipe, Sources, entry_spec
 from objdet.checkpoints.reading import Checkpoint
 from objdet.errors import CheckpointError
@@ -14,6 +14,14 @@ _READERS = {
     "torchvision": torchvision.read,
     "yolact": yolact.read,
 }
+_ZOO_READERS = {
+    "detectron2": detectron2.read_as_zoo_model,
+    "mmdetection": mmdetection.read_as_zoo_model,
+    "rtodlab": rtodlab.read_as_zoo_model,
+    "torchvision": torchvision.read_as_zoo_model,
+    "transformers": detr.read_as_zoo_model,
+    "yolact": yolact.read_as_zoo_model,
+}
 
 
 def own_recipe(origin: Origin, checkpoint: Checkpoint, hints: Hints) -> Recipe:
@@ -26,11 +34,10 @@ def own_recipe(origin: Origin, checkpoint: Checkpoint, hints: Hints) -> Recipe:
     return _READERS[origin](checkpoint, hints)
 
 
-def zoo_recipe(entry: ModelEntry, checkpoint: Checkpoint) -> Recipe:
-    """How to run a file that, on the user's word, is a zoo model with other classes."""
-    spec, sources = entry_spec(entry), Sources.all(f"the zoo's {entry.name}")
-    if entry.origin == "torchvision":
-        spec = spec.replace(norm_eps=torchvision.norm_eps(checkpoint.tensors))
-    if entry.origin == "mmdetection":
-        return mmdetection.with_zoo_spec(checkpoint, Recipe(spec, sources))
-    return Recipe(spec, sources)
+def zoo_recipe(entry: ModelEntry, checkpoint: Checkpoint, hints: Hints) -> Recipe:
+    """How to run a file that, on the user's word, is a zoo model with other classes.
+
+    Whatever the file, or a config beside it, says of its settings must bear that out.
+    """
+    recipe = Recipe(entry_spec(entry), Sources.all(f"the zoo's {entry.name}"))
+    return _ZOO_READERS[entry.origin](checkpoint, hints, recipe)

@@ -2,28 +2,32 @@
 
 import re
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from objdet.checkpoints.origins import mmdetection_networks as networks
 from objdet.checkpoints.origins import mmdetection_parts as parts
+from objdet.checkpoints.origins.agreement import require_agreement
 from objdet.checkpoints.origins.mmdetection_config import parse_config
 from objdet.checkpoints.origins.mmdetection_pipeline import read_dataset
 from objdet.checkpoints.origins.recipe import Hints, Recipe, Sources
 from objdet.checkpoints.reading import Checkpoint
 from objdet.checkpoints.recognition import MMDETECTION_1
-from objdet.checkpoints.settings import Section, count, read_config, text
+from objdet.checkpoints.settings import Section, count, files_beside, read_config, text
 from objdet.checkpoints.unpickling import fields
 from objdet.errors import CheckpointError
 from objdet.specs import RCNN, SSD, ModelSpec, RetinaNet, Stretch
 
 _TWO_STAGE = ("FasterRCNN", "MaskRCNN")
 _ONE_STAGE = ("RetinaNet", "SingleStageDetector")
+# A config as training writes it: whole, with its work_dir filled in.
+_DUMPED_CONFIG = rb"(?ms)\A(?!.*^_base_)(?=.*^model = dict\()(?=.*^work_dir = )"
 
 
 def read(checkpoint: Checkpoint, hints: Hints) -> Recipe:
     _refuse_version_1(_meta(checkpoint))
-    config_text, source = _find_config(checkpoint, hints)
-    config = Section(parse_config(config_text, source))
+    settings, source = _find_config(checkpoint, hints)
+    config = Section(settings)
     model = config.section("model")
     model.one_of("type", *_TWO_STAGE, *_ONE_STAGE)
     _refuse_version_1_heads(model)
@@ -43,7 +47,7 @@ def read(checkpoint: Checkpoint, hints: Hints) -> Recipe:
         thresholds=parts.final_thresholds(test.section("rcnn") if is_rcnn else test),
         norm_eps=norm_eps,
     )
-    model.finish()
+    model.close()
     test.finish()
     recipe = Recipe(
         spec, Sources.all(source), head.name("num_classes"), _names(config_names), source
@@ -51,25 +55,48 @@ def read(checkpoint: Checkpoint, hints: Hints) -> Recipe:
     return _with_stored_names(checkpoint, recipe)
 
 
-def with_zoo_spec(checkpoint: Checkpoint, recipe: Recipe) -> Recipe:
-    """Add what a file knows to a zoo model's recipe."""
-    if isinstance(recipe.spec.network, SSD):
-        # 1.x has the same shapes with the background first, so every class would be off by one.
-        _refuse_version_1(_meta(checkpoint))
-    return _with_stored_names(checkpoint, recipe)
+def read_as_zoo_model(checkpoint: Checkpoint, hints: Hints, zoo: Recipe) -> Recipe:
+    # A 1.x SSD has the same shapes with the background first, so every class would be off by one.
+    _refuse_version_1(_meta(checkpoint))
+    if not (_stored_config(checkpoint) or _configs_beside(checkpoint)):
+        return _with_stored_names(checkpoint, zoo)
+    own = read(checkpoint, hints)
+    require_agreement(zoo.spec, own, hints.image_size)
+    return replace(zoo, names=own.names, names_source=own.names_source)
 
 
 def _meta(checkpoint: Checkpoint) -> dict[Any, Any]:
     return fields(checkpoint.extras.get("meta"))
 
 
-def _find_config(checkpoint: Checkpoint, hints: Hints) -> tuple[str, str]:
-    """The config's text, and where it was."""
-    if hints.config:
-        return read_config(hints.config), str(hints.config)
+def _stored_config(checkpoint: Checkpoint) -> tuple[str, str] | None:
+    """The text of the config inside the file, and where it was."""
     for key in ("cfg", "config"):
         if isinstance(stored := _meta(checkpoint).get(key), str) and stored.strip():
             return stored, f"the file's meta[{key!r}]"
+    return None
+
+
+def _configs_beside(checkpoint: Checkpoint) -> list[Path]:
+    return files_beside(checkpoint.path, (".py",), _DUMPED_CONFIG)
+
+
+def _find_config(checkpoint: Checkpoint, hints: Hints) -> tuple[dict[str, Any], str]:
+    """The config's variables, and where it was."""
+    if hints.config and isinstance(hints.config, dict):
+        return hints.config, "config="
+    if isinstance(hints.config, dict):
+        raise CheckpointError("MMDetection has no defaults; config= takes the training config")
+    if hints.config is None and (stored := _stored_config(checkpoint)):
+        return parse_config(*stored), stored[1]
+    paths = [hints.config] if hints.config else _configs_beside(checkpoint)
+    if len(paths) > 1:
+        raise CheckpointError(
+            f"several configs lie beside it ({', '.join(path.name for path in paths)}); pass the "
+            "file as the model, and its own as config="
+        )
+    if paths:
+        return parse_config(read_config(paths[0]), str(paths[0])), str(paths[0])
     raise CheckpointError(
         "this MMDetection file has no config inside; pass config= (the .py file that training "
         "wrote into its work_dir), or, if you changed only the classes, load it into a zoo model, "

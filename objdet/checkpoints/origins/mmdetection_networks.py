@@ -13,6 +13,7 @@ from objdet.checkpoints.settings import (
     list_of,
     number,
     positive,
+    square_side,
 )
 from objdet.specs import (
     RCNN,
@@ -86,7 +87,7 @@ def _pooler(heads: Section, key: str, pyramid: Pyramid) -> Pooler:
     layer.require(pool_mode="avg")
     layer.waive("use_torchvision")
     return Pooler(
-        size=layer.get(layer.spelling("output_size", "out_size"), parts.side),
+        size=layer.get(layer.spelling("output_size", "out_size"), square_side),
         sampling_ratio=layer.get(layer.spelling("sampling_ratio", "sample_num"), layer_count, 0),
         aligned=layer.get("aligned", flag, True),
         levels=extractor.choose("featmap_strides", runs),
@@ -207,5 +208,5 @@ def _ssd_anchors(generator: Section) -> Anchors:
         for root in map(math.sqrt, ratios):
             cell += [(small * root, small / root), (small / root, small * root)]
         shapes.append(tuple(cell))
-    strides = generator.get("strides", list_of(parts.side, 6))
+    strides = generator.get("strides", list_of(square_side, 6))
     return Anchors(strides=strides, shapes=tuple(shapes), offset=0.5)

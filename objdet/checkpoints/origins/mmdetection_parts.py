@@ -1,7 +1,6 @@
 """The parts that MMDetection's detectors share. Each default is that of upstream's class."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from torch import Tensor
 
@@ -15,6 +14,7 @@ from objdet.checkpoints.settings import (
     list_of,
     number,
     positive,
+    square_side,
     thresholds,
 )
 from objdet.specs import Anchors, BoxCoder, Pyramid, ResNet, Thresholds
@@ -109,7 +109,7 @@ def anchors(head: Section, pyramid: Pyramid) -> Anchors:
     generator.require(centers=None)
     generator.waive("use_box_type")
     levels = 4 - pyramid.first_stage + pyramid.extra_levels
-    strides = generator.get("strides", list_of(side, levels))
+    strides = generator.get("strides", list_of(square_side, levels))
     bases = generator.get("base_sizes", list_of(positive, levels), strides)
     if "scales" in generator:
         generator.require(octave_base_scale=None, scales_per_octave=None)
@@ -130,14 +130,6 @@ def anchors(head: Section, pyramid: Pyramid) -> Anchors:
         outer_loop="ratio" if generator.get("scale_major", flag, True) else "size",
         offset=offsets.pop(),
     )
-
-
-def side(value: Any) -> int:
-    """A size that upstream takes as one number or as a pair."""
-    sides = set(list_of(count, 2)(value if isinstance(value, list) else [value] * 2))
-    if len(sides) > 1:
-        raise ValueError("width and height must be equal")
-    return sides.pop()
 
 
 def coder(head: Section, default: BoxCoder, min_side: float | None = None) -> BoxCoder:

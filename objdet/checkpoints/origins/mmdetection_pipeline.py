@@ -44,9 +44,9 @@ def _innermost(parent: Section, key: str) -> Section:
     while True:
         value = parent.get(key, unchanged)
         if isinstance(value, list) and value:
-            dataset = Section(value[0], f"{parent.name(key)}[0]")
+            dataset = Section(value[0], f"{parent.name(key)}[0]", parent)
         else:
-            dataset = Section(value, parent.name(key))
+            dataset = Section(value, parent.name(key), parent)
         key = dataset.spelling("pipeline", "dataset", "datasets")
         if key == "pipeline":
             return dataset
@@ -56,7 +56,9 @@ def _innermost(parent: Section, key: str) -> Section:
 def _steps(parent: Section, key: str) -> list[Section]:
     """The steps that touch pixels, last first, for `_take` to consume."""
     values = parent.get(key, list_of(unchanged))
-    steps = [Section(value, f"{parent.name(key)}[{index}]") for index, value in enumerate(values)]
+    steps = [
+        Section(value, f"{parent.name(key)}[{index}]", parent) for index, value in enumerate(values)
+    ]
     return [step for step in reversed(steps) if step.get("type", text) not in _PACKING]
 
 
@@ -93,7 +95,7 @@ def _version_2(outer: list[Section]) -> Preprocess:
     wrapper.waive("flip_direction")
     scale = _scale(wrapper, "img_scale")
     steps = [s for s in _steps(wrapper, "transforms") if s.get("type", text) != "RandomFlip"]
-    wrapper.finish()
+    wrapper.close()
     if resize := _take(steps, "Resize"):
         resize.waive("img_scale multiscale_mode ratio_range")  # The wrapper's scale wins.
         resize.require(override=False)
@@ -108,7 +110,7 @@ def _version_2(outer: list[Section]) -> Preprocess:
         else:
             pad.require(pad_val=0)
         pixels = pixels.replace(pad_to=pad.get("size_divisor", count))
-        pad.finish()
+        pad.close()
     _refuse_rest(steps)
     return pixels
 
@@ -120,7 +122,7 @@ def _load(steps: list[Section]) -> Preprocess:
     load.require(color_type="color", channel_order="bgr")
     load.waive("backend_args file_client_args imdecode_backend ignore_empty")
     is_float = load.get("to_float32", flag, False)
-    load.finish()
+    load.close()
     return _RAW.replace(filter="float") if is_float else _RAW
 
 
@@ -149,7 +151,7 @@ def _resize(
     step.waive("clip_object_border bbox_clip_border")
     filter_name = step.choose("backend", {"cv2": pixels.filter, "pillow": "pillow"}, "cv2")
     keeps_ratio = step.get("keep_ratio", flag, keeps_ratio)
-    step.finish()
+    step.close()
     if scale is None:
         return pixels
     fit = Fit(shorter=min(scale), longer=max(scale), rounding="nearest")
@@ -163,5 +165,5 @@ def _normalise(pixels: Preprocess, step: Section, *, to_rgb: bool) -> Preprocess
         mean=step.get("mean", three(number), pixels.mean),
         std=step.get("std", three(positive), pixels.std),
     )
-    step.finish()
+    step.close()
     return pixels

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
+from objdet.checkpoints.settings import Config
 from objdet.errors import CheckpointError
 from objdet.manifest import ModelEntry, find_model
 from objdet.specs import ModelSpec
@@ -13,7 +14,7 @@ from objdet.specs import ModelSpec
 class Hints:
     """What the user said about a file."""
 
-    config: Path | None = None
+    config: Config | None = None
     image_size: int | None = None
 
 
@@ -47,10 +48,16 @@ class Recipe:
     names_source: str = ""
 
 
-def over_defaults(config: Path | None, owner: str) -> str:
+def config_source(config: Config) -> str:
+    return str(config) if isinstance(config, Path) else "config="
+
+
+def over_defaults(config: Config | None, owner: str) -> str:
     """The source of settings that a file does not record."""
     if config:
-        return f"{config}, else {owner}'s defaults"
+        return f"{config_source(config)}, else {owner}'s defaults"
+    if config is not None:
+        return f"{owner}'s defaults, as config= says"
     return f"{owner}'s defaults: the file does not say"
 
 

@@ -1,5 +1,6 @@
 """RT-ODLab's YOLOv2 files, whose training arguments hold the input size."""
 
+from objdet.checkpoints.origins.agreement import require_agreement
 from objdet.checkpoints.origins.recipe import Hints, Recipe, Sources, over_defaults, zoo_spec
 from objdet.checkpoints.reading import Checkpoint
 from objdet.checkpoints.resizing import input_side, with_image_size
@@ -10,7 +11,7 @@ from objdet.specs import YoloV2
 
 
 def read(checkpoint: Checkpoint, hints: Hints) -> Recipe:
-    config = read_json_settings(hints.config, "a .json file that gives anchor_size")
+    config = Section(read_json_settings(hints.config, "a dict or a .json file with anchor_size"))
     args = Section(fields(checkpoint.extras.get("args")), "args")
     args.require(model="yolov2")
     if hints.image_size is None and "img_size" not in args:
@@ -32,3 +33,9 @@ def read(checkpoint: Checkpoint, hints: Hints) -> Recipe:
             size="args.img_size in the file",
         ),
     )
+
+
+def read_as_zoo_model(checkpoint: Checkpoint, hints: Hints, zoo: Recipe) -> Recipe:
+    if "img_size" in fields(checkpoint.extras.get("args")):
+        require_agreement(zoo.spec, read(checkpoint, hints), hints.image_size)
+    return zoo

@@ -32,7 +32,7 @@ def checked_anchors(anchors: Anchors, per_cell: int, settings: str) -> Anchors:
     if per_cell != len(anchors.cell(0)):
         raise CheckpointError(
             f"it has {per_cell} anchors a cell, not {len(anchors.cell(0))}, and does not record "
-            f"their shapes; pass config= with a .json file that gives its {settings}"
+            f"their shapes; pass config= with a dict or a .json file that gives its {settings}"
         )
     return anchors
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from objdet.checkpoints.origins.agreement import require_agreement
 from objdet.checkpoints.origins.recipe import Hints, Recipe, Sources, over_defaults, zoo_spec
 from objdet.checkpoints.origins.shapes import checked_anchors, resnet, shape
 from objdet.checkpoints.reading import Checkpoint
@@ -35,8 +36,8 @@ _CONFIGS = {
     "yolact_resnet50_pascal": "yolact_resnet50",
 }
 _CONFIG_FORMS = (
-    f"the name of the config that yours is a copy of ({', '.join(_CONFIGS)}) or a .json file of "
-    'the fields that you changed, such as {"max_size": 640}'
+    f"the name of the config that yours is a copy of ({', '.join(_CONFIGS)}) or a dict or a .json "
+    'file of the fields that you changed, such as {"max_size": 640}'
 )
 _STAGES = [f"backbone.layers.{stage}" for stage in range(4)]
 _HEAD = "prediction_layers.0"
@@ -49,7 +50,7 @@ def read(checkpoint: Checkpoint, hints: Hints) -> Recipe:
     if name in _CONFIGS:
         config, source = Section({}), f"{name}, named by config="
     else:
-        config = read_json_settings(hints.config, _CONFIG_FORMS)
+        config = Section(read_json_settings(hints.config, _CONFIG_FORMS))
         name, source = _base_config(checkpoint, hints, config, per_cell)
     spec, network = _stock(name)
     config.require(preserve_aspect_ratio=False)
@@ -83,11 +84,21 @@ def read(checkpoint: Checkpoint, hints: Hints) -> Recipe:
     return Recipe(spec, sources)
 
 
+def read_as_zoo_model(checkpoint: Checkpoint, hints: Hints, zoo: Recipe) -> Recipe:
+    if _config_name(checkpoint) in _CONFIGS:
+        require_agreement(zoo.spec, read(checkpoint, hints), hints.image_size)
+    return zoo
+
+
+def _config_name(checkpoint: Checkpoint) -> str:
+    return re.sub(r"_\d+_\d+(_interrupt)?$", "", checkpoint.path.stem)
+
+
 def _base_config(
     checkpoint: Checkpoint, hints: Hints, config: Section, per_cell: int
 ) -> tuple[str, str]:
     """The upstream config to start from, and what chose it."""
-    name = re.sub(r"_\d+_\d+(_interrupt)?$", "", checkpoint.path.stem)
+    name = _config_name(checkpoint)
     if name in _CONFIGS:
         return name, (
             over_defaults(hints.config, name) if hints.config else f"{name}, in the file's name"
@@ -100,6 +111,12 @@ def _base_config(
             'objdet.load("yolact_resnet50", weights=...)'
         )
     name = "yolact_plus_base" if per_cell == 9 else "yolact_base"
+    scaled = f"yolact_im{hints.image_size}"
+    if name == "yolact_base" and hints.config is None and scaled in _CONFIGS:
+        raise CheckpointError(
+            f"image_size={hints.image_size} does not tell its anchors, since {scaled} scales them "
+            f'too; pass config="{scaled}", or config="yolact_base" if only the size was changed'
+        )
     return name, over_defaults(hints.config, name)
 
 
