@@ -7,8 +7,8 @@ from PyInstaller.utils.hooks import collect_data_files, collect_submodules
 from objdet.manifest import manifest_path
 
 # Extras are imported by name. Those that are installed go in, unless `--exclude-module` names them.
-_EXTRAS = ("av", "nncf", "onnxscript", "openvino", "pillow_heif", "supervision", "transformers")
-_EXTRAS += ("pyarrow", "pyarrow.parquet")
+_EXTRAS = ["av", "nncf", "onnxscript", "openvino", "pillow_heif", "supervision", "transformers"]
+_EXTRAS += ["pyarrow", "pyarrow.parquet"]
 
 hiddenimports = collect_submodules("objdet")
 hiddenimports += [name for name in _EXTRAS if find_spec(name.partition(".")[0])]
