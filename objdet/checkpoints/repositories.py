@@ -145,9 +145,3 @@ def _without_telemetry() -> Iterator[None]:
             yield
         finally:
             constants.HF_HUB_DISABLE_TELEMETRY = before
-
-
-def fetch_repository(name: str) -> Path:
-    from objdet.checkpoints import download
-
-    return download.fetch_repository(name)
