@@ -12,8 +12,9 @@ import yaml
 
 from objdet import CheckpointError, ObjdetError
 from objdet.checkpoints.origins import detectron2, mmdetection
+from objdet.checkpoints.origins.agreement import require_agreement
 from objdet.checkpoints.origins.dispatch import zoo_recipe
-from objdet.checkpoints.origins.recipe import Hints, zoo_spec
+from objdet.checkpoints.origins.recipe import Hints, Recipe, Sources, zoo_spec
 from objdet.checkpoints.reading import Checkpoint
 from objdet.checkpoints.resolve import resolve
 from objdet.manifest import find_model
@@ -37,6 +38,11 @@ from tests.checkpoint_files import (
 
 def rounded(spec):
     return json.loads(spec.model_dump_json(), parse_float=lambda text: round(float(text), 3))
+
+
+def assert_is_zoo_model(spec, name):
+    assert rounded(spec) == rounded(zoo_spec(name))
+    require_agreement(zoo_spec(name), Recipe(spec, Sources.all("the config")), None)
 
 
 def setting(spec, path):
@@ -107,6 +113,14 @@ def test_a_detectron2_config_is_found_however_it_was_kept(tmp_path, name, dump):
     expected = from_folder(tmp_path, settings)
     assert expected.classes == 5
     assert from_folder(tmp_path) == from_folder(tmp_path, tmp_path / name) == expected
+
+
+def test_a_detectron2_config_saved_with_the_weights(tmp_path):
+    cfg = CfgNode(json.loads(detectron2_config(NARROW_DETECTRON2)))
+    path = save({"model": narrow_tensors(DETECTRON2), "cfg": cfg}, tmp_path / "a.pth")
+    assert resolve(path).spec == resolve(path, config=cfg).spec
+    with pytest.raises(CheckpointError, match=r"the file's 'cfg'.*disagrees"):
+        resolve("faster_rcnn_resnet50_detectron2", weights=path)
 
 
 def test_a_pickled_config_is_never_run(tmp_path):
@@ -226,7 +240,7 @@ MODEL:
       - "[[x, x * 2**(1.0/3), x * 2**(2.0/3) ] for x in [32, 64, 128, 256, 512 ]]"
 """)
     spec = from_yaml("_BASE_: bases/retinanet.yaml\nMODEL: {RESNETS: {DEPTH: 101}}")
-    assert rounded(spec) == rounded(zoo_spec("retinanet_resnet101_detectron2"))
+    assert_is_zoo_model(spec, "retinanet_resnet101_detectron2")
 
 
 def test_configs_saved_on_windows(from_yaml, tmp_path):
@@ -417,7 +431,7 @@ def test_mmdetection_retinanet_with_the_published_settings():
         }
     )
     del config["model"]["rpn_head"], config["model"]["roi_head"]
-    assert rounded(from_python(config)) == rounded(zoo_spec("retinanet_resnet50_mmdet"))
+    assert_is_zoo_model(from_python(config), "retinanet_resnet50_mmdet")
 
 
 def test_mmdetection_2_ssd_with_the_published_settings():
@@ -437,7 +451,7 @@ def test_mmdetection_2_ssd_with_the_published_settings():
         {"type": "Normalize", "mean": MEAN, "std": [1, 1, 1], "to_rgb": True},
     ]
     spec = from_python(version_2({"model": model}, steps, (300, 300)))
-    assert rounded(spec) == rounded(zoo_spec("ssd300_vgg16_mmdet"))
+    assert_is_zoo_model(spec, "ssd300_vgg16_mmdet")
 
 
 def test_other_spellings_of_an_mmdetection_config_agree():

@@ -1,6 +1,7 @@
 """Detectron2's configs as specs. Each default here is that of upstream's `defaults.py`."""
 
 import os
+from dataclasses import replace
 from typing import Any
 
 from objdet.checkpoints.origins.agreement import require_agreement
@@ -25,6 +26,7 @@ from objdet.checkpoints.settings import (
     three,
     thresholds,
 )
+from objdet.checkpoints.unpickling import fields
 from objdet.errors import CheckpointError
 from objdet.specs import (
     RCNN,
@@ -76,7 +78,10 @@ def read_as_zoo_model(checkpoint: Checkpoint, hints: Hints, zoo: Recipe) -> Reci
 
 
 def _own_recipe(checkpoint: Checkpoint) -> Recipe | None:
-    """What the config beside a file says, if there is one."""
+    """What the config in or beside a file says, if there is one."""
+    for key in ("cfg", "config"):
+        if "MODEL" in (stored := fields(checkpoint.extras.get(key))):
+            return replace(_recipe(stored), sources=Sources.all(f"the file's {key!r}"))
     paths = configs_beside(checkpoint.path)
     recipes = [_recipe(path) for path in paths]
     if len({recipe.spec for recipe in recipes}) > 1:
