@@ -1,4 +1,5 @@
 import gc
+import os
 import sys
 from fractions import Fraction
 
@@ -6,19 +7,25 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from objdet import ObjdetError, read_frames
-from objdet.video import VideoWriter
+from objdet import ImageError, ObjdetError, read_frames
+from objdet.video import VIDEO_SUFFIXES, VideoWriter, looks_like_video
 from tests.seeded_models import tiny_model
 from tests.test_images import NOISE, UPRIGHT, assert_looks_like
 
 av = pytest.importorskip("av")
 
 
-def save_clip(path, pictures, *, rate=10, codec="libx264", matrix=None, stamps=None, **options):
+def save_clip(
+    path, pictures, *, rate=10, codec="libx264", matrix=None, stamps=None, aspect=None, **options
+):
     with av.open(f"file:{path}", "w", options=options) as container:
         stream = container.add_stream(codec, rate)
         stream.height, stream.width = pictures[0].shape[:2]
+        if aspect:
+            stream.codec_context.sample_aspect_ratio = aspect
         if matrix:
+            if not hasattr(stream, "set_display_matrix"):
+                pytest.skip("this PyAV cannot write a rotation")
             a, b, c, d = (value << 16 for value in matrix)
             stream.set_display_matrix([a, b, 0, c, d, 0, 0, 0, 1 << 30])
         for stamp, picture in zip(stamps or range(len(pictures)), pictures, strict=True):
@@ -45,12 +52,19 @@ def greys(count):
         ("a.mts", "libx264"),
         ("a.flv", "libx264"),
         ("a.wmv", "wmv2"),
+        ("a.asf", "wmv2"),
+        ("a.ts", "libx264"),
+        ("a.h264", "libx264"),
+        ("a.ivf", "libvpx"),
+        ("a.y4m", "rawvideo"),
     ],
 )
 @pytest.mark.parametrize("stride", [1, 3])
 def test_frames_have_their_index_time_and_pixels(tmp_path, name, codec, stride):
     path = save_clip(tmp_path / name, greys(10), codec=codec)
-    frames = list(read_frames(path, stride=stride))
+    assert path.suffix in VIDEO_SUFFIXES
+    assert looks_like_video(path)
+    frames = list(read_frames(path, stride=stride, on_lost=pytest.fail))
     assert [frame.index for frame in frames] == list(range(0, 10, stride))
     for frame in frames:
         assert frame.time == pytest.approx(frame.index / 10)
@@ -158,3 +172,131 @@ def test_frames_feed_predict_many(tmp_path):
     results = list(model.predict_many(read_frames(path)))
     assert [result.draw().size for result in results] == [(96, 64)] * 3
     assert all(results)
+
+
+def pan(count):
+    scene = np.asarray(Image.fromarray(NOISE[:12, :60]).resize((480, 96), Image.Resampling.BICUBIC))
+    return [scene[:, left : left + 128] for left in range(count)]
+
+
+def zero_packets(path, first, count=1):
+    """Zero from the start of one packet to the end of a later one, with the headers between."""
+    data = bytearray(path.read_bytes())
+    with av.open(path) as container:
+        packets = [packet for packet in container.demux() if packet.size][first : first + count]
+        starts = [data.index(bytes(packet)[:100], packet.pos) for packet in packets]
+        end = starts[-1] + packets[-1].size
+    data[starts[0] : end] = bytes(end - starts[0])
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize("name", ["a.avi", "a.asf", "a.h264", "a.mp4", "a.ts"])
+def test_b_frames_keep_their_times(tmp_path, name):
+    frames = list(read_frames(save_clip(tmp_path / name, pan(60), rate=30), on_lost=pytest.fail))
+    assert [frame.time for frame in frames] == pytest.approx(np.arange(60) / 30, abs=1e-3)
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.avi", "a.flv", "a.ts"])
+@pytest.mark.parametrize("count", [1, 12])
+def test_reading_goes_on_past_damage_and_counts_the_lost_frames(tmp_path, name, count):
+    path = save_clip(tmp_path / name, pan(120), rate=25, codec="flv" if "flv" in name else "mpeg4")
+    *_, last = read_frames(path)
+    zero_packets(path, 27, count)
+    losses = []
+    frames = list(read_frames(path, on_lost=losses.append))
+    lost = [index for loss in losses for index in loss]
+    # Matroska is taken up again only at its next cluster of frames.
+    assert count <= len(lost) < (40 if name == "a.mkv" and count > 1 else count + 3)
+    assert sorted(lost + [frame.index for frame in frames]) == list(range(120))
+    assert [frame.time * 25 for frame in frames] == pytest.approx([frame.index for frame in frames])
+    assert np.array_equal(frames[-1].pixels, last.pixels)
+
+
+def test_without_a_callback_one_warning_counts_the_lost_frames(tmp_path):
+    path = save_clip(tmp_path / "a.mp4", pan(100), rate=25)
+    zero_packets(path, 28)
+    with pytest.warns(UserWarning, match="1 of its frames could not be read") as caught:
+        frames = list(read_frames(path))
+    assert (len(caught), len(frames), frames[-1].index, frames[-1].time) == (1, 99, 99, 3.96)
+
+
+def test_a_video_with_no_good_frame_is_an_error(tmp_path):
+    path = save_clip(tmp_path / "a.mp4", pan(5))
+    zero_packets(path, 0, 5)
+    with pytest.raises(ImageError, match="damaged"):
+        list(read_frames(path))
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.ts", "a.flv"])
+def test_a_pause_is_not_a_loss(tmp_path, name):
+    stamps = [0, 1, 2, 7, 8, 20, 21, 22]
+    path = save_clip(tmp_path / name, greys(8), stamps=stamps)
+    frames = list(read_frames(path, on_lost=pytest.fail))
+    assert [frame.time * 10 for frame in frames] == pytest.approx(stamps)
+
+
+def test_time_runs_on_through_joined_recordings(tmp_path):
+    path = save_clip(tmp_path / "a.ts", pan(30))
+    path.write_bytes(path.read_bytes() * 2)
+    frames = list(read_frames(path, on_lost=pytest.fail))
+    assert [frame.time for frame in frames] == pytest.approx(np.arange(60) / 10)
+
+
+@pytest.mark.parametrize("name", ["b.mp4", "b.mkv"])
+@pytest.mark.parametrize(
+    ("width", "matrix", "resized", "shown"),
+    [
+        (48, None, None, 3),
+        (48, None, (24, 16), 3),
+        (48, None, (96, 32), 3),
+        (48, (0, 1, -1, 0), None, 1 / 3),
+        (48, (0, 1, -1, 0), (16, 24), 1 / 3),
+        (32, (0, 1, -1, 0), None, 1 / 2),
+    ],
+)
+def test_anamorphic_video_is_written_to_play_in_shape(
+    tmp_path, name, width, matrix, resized, shown
+):
+    source = save_clip(tmp_path / "a.mp4", [UPRIGHT[:, :width]], matrix=matrix, aspect=Fraction(2))
+    with VideoWriter(tmp_path / name, like=source) as writer:
+        picture = Image.fromarray(next(read_frames(source)).pixels)
+        writer.write(picture.resize(resized or picture.size), 0)
+    with av.open(tmp_path / name) as container:
+        stream = container.streams.video[0]
+        assert stream.width * stream.sample_aspect_ratio / stream.height == pytest.approx(shown)
+
+
+def save_deep_clip(path, picture, layout, transfer=2):
+    with av.open(path, "w") as container:
+        stream = container.add_stream("ffv1", 10, height=len(picture), width=picture.shape[1])
+        stream.pix_fmt = "gray16le" if layout == "gray16le" else "gbrp10le"
+        frame = av.VideoFrame.from_ndarray(picture.round().astype(np.uint16), layout)
+        stream.codec_context.color_trc = frame.color_trc = transfer
+        container.mux(stream.encode(frame) + stream.encode())
+    return path
+
+
+def test_thermal_video_is_scaled_by_the_range_in_use(tmp_path):
+    path = save_deep_clip(tmp_path / "a.mkv", 29_300 + NOISE[..., 0] * 4.0, "gray16le")
+    assert_looks_like(next(read_frames(path)).pixels, NOISE[..., :1].repeat(3, axis=2))
+
+
+# ITU-R BT.2408 gives the signal for a grey card (26 cd/m²) and for paper white (203 cd/m²).
+@pytest.mark.parametrize(("transfer", "card", "paper"), [(16, 0.38, 0.58), (18, 0.38, 0.75)])
+def test_hdr_video_is_tone_mapped(tmp_path, transfer, card, paper):
+    signal = np.array([0, card, paper, 1]).repeat(16)[None, :, None] * np.ones((16, 1, 3))
+    path = save_deep_clip(tmp_path / "a.mkv", signal * 65535, "rgb48le", transfer)
+    greys = next(read_frames(path)).pixels[8, 8::16, 1]
+    assert greys.tolist() == pytest.approx([0, 100, 237, 254], abs=4)
+
+
+def test_typescript_and_pipes_are_not_video(tmp_path):
+    (tmp_path / "app.ts").write_text("Greeting.show();")
+    assert not looks_like_video(tmp_path / "app.ts")
+    if hasattr(os, "mkfifo"):
+        os.mkfifo(pipe := tmp_path / "pipe.ts")
+        assert not looks_like_video(pipe)
+        with pytest.raises(ImageError, match="pipe"):
+            read_frames(pipe)
+        with pytest.raises(ImageError, match="pipe"):
+            VideoWriter(tmp_path / "b.mp4", like=pipe)

@@ -6,7 +6,7 @@ from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, UnidentifiedImageError
+from PIL import Image, ImageFile, UnidentifiedImageError
 
 from objdet.errors import ImageError, import_extra
 from objdet.images import jpeg, tiff
@@ -24,7 +24,11 @@ def decode_file(file: IO[bytes]) -> Pixels:
         image = _open_heif(file)
     if image.format == "EPS":  # Pillow would hand the file to Ghostscript to run.
         raise ImageError("PostScript is not supported; convert it to PNG")
-    return decode_opened(image)
+    pixels = decode_opened(image)
+    is_suspect = image.format == "JPEG" and jpeg.has_grey_corner(pixels)
+    if is_suspect and not ImageFile.LOAD_TRUNCATED_IMAGES and jpeg.was_closed_early(_whole(file)):
+        raise ValueError("its pixels end early")
+    return pixels
 
 
 def decode_opened(image: Image.Image) -> Pixels:

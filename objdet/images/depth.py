@@ -32,7 +32,8 @@ def scale_alpha(alpha: NDArray[Any]) -> NDArray[np.uint8]:
     highest = float(alpha.max())
     opaque = 1 if highest <= 1 else _full_scale(highest)
     scaled: NDArray[np.float32] = np.multiply(alpha, 255 / opaque, dtype=np.float32)
-    return np.rint(scaled.clip(0, 255)).astype(np.uint8)
+    np.rint(scaled.clip(0, 255), out=scaled)
+    return scaled.astype(np.uint8)
 
 
 def _sorted_sample(values: NDArray[Any], no_data: float | None) -> NDArray[Any]:

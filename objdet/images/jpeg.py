@@ -1,4 +1,4 @@
-"""JPEGs that lack their end marker, as some camera traps write them."""
+"""Telling a JPEG that lacks only its end marker, as camera traps write it, from a cut one."""
 
 import io
 import re
@@ -11,22 +11,33 @@ from objdet.images.pixels import Pixels, from_pillow
 _END = b"\xff\xd9"
 _SEGMENT = re.compile(rb"\xff([\xc0-\xcf\xda-\xfe])(..)", re.DOTALL)
 _BASELINE, _EXTENDED, _PROGRESSIVE, _SCAN = 0xC0, 0xC1, 0xC2, 0xDA
-_NOISE = bytes(range(255))
+_NOISE = bytes(range(254, 0, -1))  # Unlike the zeros that a decoder assumes, and with no marker.
 # With every restart marker, for a file that was cut just where one was due.
 _FILLER = _NOISE + b"".join(bytes([0xFF, marker]) + _NOISE for marker in range(0xD0, 0xD8))
 
 
 def read_unterminated(data: bytes) -> Pixels | None:
-    """The picture, if nothing but the end marker is missing.
-
-    Given the marker, a decoder makes up any pixels that it lacks. So the file is decoded again
-    with noise before the marker, which changes the picture only if the decoder was still reading.
-    """
+    """The picture, if nothing but the end marker is missing."""
     if data.endswith(bytes(16)):  # Space that was reserved and never written.
         data = data.rstrip(b"\0")
     data = data.removesuffix(b"\xff")
-    if not _has_every_scan(data):
-        return None
+    return _decode_if_whole(data) if _has_every_scan(data) else None
+
+
+def has_grey_corner(pixels: Pixels) -> bool:
+    """Whether the pixel decoded last, in any orientation, may be the grey of missing data."""
+    return [128] * 3 in pixels[[0, 0, -1, -1], [0, -1, 0, -1]].tolist()
+
+
+def was_closed_early(data: bytes) -> bool:
+    """Whether the end marker was put on a cut file, as recovery tools and some cameras do."""
+    return data.endswith(_END) and _decode_if_whole(data.removesuffix(_END)) is None
+
+
+def _decode_if_whole(data: bytes) -> Pixels | None:
+    """Given an end marker, a decoder makes up any pixels that it lacks. So decode again with
+    noise before the marker, which changes the picture only if the decoder was still reading.
+    """
     closed, filled = (from_pillow(Image.open(io.BytesIO(data + f + _END))) for f in (b"", _FILLER))
     return closed if np.array_equal(closed, filled) else None
 

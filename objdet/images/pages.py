@@ -52,6 +52,7 @@ def _pages(path: str | os.PathLike[str], stride: int) -> Iterator[Frame]:
             pages = chain([tiff.first_page(file)], islice(tiff.pages(file), 1, None))
             for index, page in islice(enumerate(pages), 0, None, stride):
                 yield Frame(index, 0.0, tiff.read_page(page, file))
+            tiff.check_last_page(file)
         elif file.seekable() and (animation := _animation(file)):
             milliseconds = 0
             for index, image in enumerate(ImageSequence.Iterator(animation)):

@@ -11,6 +11,7 @@ from PIL import ExifTags, Image
 
 from objdet.errors import ImageError
 from objdet.images.depth import scale_alpha, scale_to_uint8
+from objdet.images.profiles import transform_to_srgb
 
 Pixels: TypeAlias = NDArray[np.uint8]
 
@@ -49,7 +50,7 @@ def from_pillow(image: Image.Image) -> Pixels:
     image.load()  # Before the orientation is read: loading a TIFF applies and removes it.
     if image.mode.startswith(("I", "F")):  # Pillow's conversion would clip these to white.
         return from_samples(np.asarray(image)[..., None], image)
-    return upright_rgb(image, _orientation(image))
+    return upright_rgb(image, _orientation(image), image.info.get("icc_profile"))
 
 
 def from_samples(samples: NDArray[Any], image: Image.Image) -> Pixels:
@@ -59,7 +60,8 @@ def from_samples(samples: NDArray[Any], image: Image.Image) -> Pixels:
     alpha = samples[..., colour_count] if samples.shape[2] > colour_count else None
     if alpha is None and "transparency" in image.info:
         alpha = (colours != image.info["transparency"]).any(axis=2)
-    return upright_rgb(to_pillow(scale_to_uint8(colours), alpha), _orientation(image))
+    shallow = to_pillow(scale_to_uint8(colours), alpha)
+    return upright_rgb(shallow, _orientation(image), image.info.get("icc_profile"))
 
 
 def to_pillow(colours: Pixels, alpha: NDArray[Any] | None) -> Image.Image:
@@ -77,7 +79,11 @@ def _orientation(image: Image.Image) -> int:
     return 1
 
 
-def upright_rgb(image: Image.Image, orientation: int = 1) -> Pixels:
+def upright_rgb(image: Image.Image, orientation: int = 1, profile: object = None) -> Pixels:
+    to_srgb = None
+    if isinstance(profile, bytes) and image.mode in ("RGB", "RGBA", "CMYK"):
+        to_srgb = transform_to_srgb(profile, image.mode.removesuffix("A"))
+
     # Strips stay in the processor's cache: several times faster, and no copy of the whole.
     width, height = image.size
     is_sideways, is_reversed = orientation in (5, 6, 7, 8), orientation in (3, 4, 6, 7)
@@ -85,7 +91,11 @@ def upright_rgb(image: Image.Image, orientation: int = 1) -> Pixels:
     step = max(1, _STRIP_PIXELS // width)
     for top in range(0, height, step):
         bottom = min(top + step, height)
-        strip = _to_rgb(image.crop((0, top, width, bottom)))
+        strip = image.crop((0, top, width, bottom))
+        if not (to_srgb and strip.mode == "CMYK"):
+            strip = _to_rgb(strip)
+        if to_srgb:
+            strip = to_srgb.apply(strip)
         if orientation in _TO_UPRIGHT:
             strip = strip.transpose(_TO_UPRIGHT[orientation])
         place = slice(height - bottom, height - top) if is_reversed else slice(top, bottom)

@@ -1,5 +1,6 @@
 """TIFFs: their pages, and the layouts of science and mapping, which Pillow misreads."""
 
+import logging
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -16,6 +17,9 @@ _MIN_IS_WHITE, _MIN_IS_BLACK, _RGB = 0, 1, 2
 _PREMULTIPLIED_ALPHA, _ALPHA = 1, 2
 _UNSIGNED = _INTERLEAVED = 1
 _GDAL_NO_DATA = 42113
+
+# tifffile logs what our errors say too. An application that has set up logging still gets it.
+logging.getLogger("tifffile").addHandler(logging.NullHandler())
 
 
 def directories(file: IO[bytes]) -> Any:
@@ -41,6 +45,14 @@ def first_page(file: IO[bytes]) -> Any:
     if page.subifds:
         raise ImageError("it is a camera's raw file or the like, with a preview; export a picture")
     return page
+
+
+def check_last_page(file: IO[bytes]) -> None:
+    """In a whole file the link after the last page is zero. tifffile stops at any broken one."""
+    found = directories(file)
+    file.seek(found.next_page_offset)
+    if any(file.read(found.parent.tiff.offsetsize)):
+        raise ValueError(f"pages are missing after the first {len(found)}")
 
 
 def read_page(page: Any, file: IO[bytes]) -> Pixels:
@@ -87,7 +99,7 @@ def read_scientific(page: Any) -> Pixels:
         opacity = scale_alpha(alpha)[..., None]
         colours, alpha = np.minimum(colours, opacity) + (255 - opacity), None
     orientation = page.tags.valueof(ExifTags.Base.Orientation, 1)
-    return upright_rgb(to_pillow(colours, alpha), orientation)
+    return upright_rgb(to_pillow(colours, alpha), orientation, page.iccprofile)
 
 
 def _bands(page: Any) -> tuple[int, int | None]:

@@ -5,13 +5,11 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
-
 from objdet.errors import ImageError
 from objdet.images import Frame, Pixels, read_image
 from objdet.images.pages import check_stride
 from objdet.video.containers import check_is_file, open_video, pyav
-from objdet.video.decoding import Decoder
+from objdet.video.decoding import Decoder, display_matrix
 from objdet.video.hdr import HLG, PQ, tone_map
 
 
@@ -43,7 +41,7 @@ def _frames(
             if lost:
                 report(range(index, index + lost))
                 index += lost
-            matrix = matrix or _display_matrix(frame)
+            matrix = matrix or display_matrix(frame)
             if index % stride == 0:
                 yield Frame(index, round(time, 6), _upright(_rgb(frame, converter), matrix))
             index += 1
@@ -53,7 +51,8 @@ def _frames(
         report(range(index, index + decoder.lost_at_end))
     if losses:
         count, first = sum(map(len, losses)), losses[0].start
-        warnings.warn(f"{path} is damaged: {count} lost from frame {first} on", stacklevel=2)
+        message = f"{path} is damaged: {count} of its frames could not be read, from frame {first}"
+        warnings.warn(message, stacklevel=2)
     if decoder.is_cut:
         raise ImageError(f"cannot read {path}: the video is cut short, after {decoder.end:.1f} s")
 
@@ -65,15 +64,6 @@ def _rgb(frame: Any, converter: Any) -> Pixels:
         return read_image(converter.reformat(frame, format=deep_format).to_ndarray())
     pixels: Pixels = converter.reformat(frame, format="rgb24").to_ndarray()
     return tone_map(pixels, frame.color_trc) if frame.color_trc in (PQ, HLG) else pixels
-
-
-def _display_matrix(frame: Any) -> tuple[int, int, int, int]:
-    """(a, b, c, d), where a stored pixel (x, y) is shown at (ax + cy, bx + dy)."""
-    data = frame.side_data.get("DISPLAYMATRIX")
-    if data is None:
-        return 1, 0, 0, 1
-    a, b, _, c, d = np.frombuffer(data, np.int32)[:5].tolist()
-    return a, b, c, d
 
 
 def _upright(pixels: Pixels, matrix: tuple[int, int, int, int]) -> Pixels:

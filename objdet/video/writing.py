@@ -1,5 +1,6 @@
 """Writing pictures as a video that plays like their source."""
 
+import math
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,6 +15,7 @@ from objdet.errors import ObjdetError
 from objdet.images import read_image
 from objdet.images.pages import check_stride
 from objdet.video.containers import file_url, frame_rate, open_video, pyav
+from objdet.video.decoding import Decoder, display_matrix
 
 _TIME_BASE = Fraction(1, 90_000)
 _BT709 = 1
@@ -32,8 +34,7 @@ class VideoWriter:
         self._path = Path(path)
         with open_video(like) as source:
             self._rate = (frame_rate(source) / stride).limit_denominator(65535)
-            self._source_size = (source.width, source.height)
-            self._pixel_aspect = source.sample_aspect_ratio or Fraction(1)
+            self._frame_aspect, self._pixel_aspect = _upright_aspects(source)
         if self._path.exists() and self._path.samefile(like):
             raise ObjdetError(f"cannot write {path}: it is the video being read")
         self._converter = pyav().video.reformatter.VideoReformatter()
@@ -79,8 +80,11 @@ class VideoWriter:
         codec = stream.codec_context
         codec.time_base = _TIME_BASE
         codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
-        is_turned = (height, width) == self._source_size and height != width
-        codec.sample_aspect_ratio = 1 / self._pixel_aspect if is_turned else self._pixel_aspect
+        shown_aspect = self._frame_aspect * self._pixel_aspect
+        # The caller may have stretched the pictures already.
+        is_stretched = abs(width / height - shown_aspect) < abs(width / height - self._frame_aspect)
+        is_stretched &= math.isclose(width / height, shown_aspect, rel_tol=0.02)
+        codec.sample_aspect_ratio = Fraction(1) if is_stretched else self._pixel_aspect
         container.start_encoding()
         self._stream = stream
         self._cleanup.callback(self._encode, None)
@@ -99,3 +103,14 @@ class VideoWriter:
         except (pyav().FFmpegError, ValueError) as error:
             cause = getattr(error, "strerror", error)
             raise ObjdetError(f"cannot write {self._path}: {cause}") from error
+
+
+def _upright_aspects(stream: Any) -> tuple[Fraction, Fraction]:
+    """Width over height of the upright frames, counted in pixels, and of one of their pixels."""
+    pixel_aspect = stream.sample_aspect_ratio or Fraction(1)
+    first = next(iter(Decoder(stream)), None) if pixel_aspect != 1 else None
+    if first is None:
+        return Fraction(1), Fraction(1)
+    frame_aspect = Fraction(first.frame.width, first.frame.height)
+    a, b, _, _ = display_matrix(first.frame)
+    return (1 / frame_aspect, 1 / pixel_aspect) if abs(b) > abs(a) else (frame_aspect, pixel_aspect)
