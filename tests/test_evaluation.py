@@ -226,6 +226,13 @@ def test_shapes_in_other_units_are_refused(dataset, measure, change, message, ha
         measure(never_loaded if has_sizes else StandIn(), dataset)
 
 
+def test_boxes_given_by_their_centres_are_refused(dataset, measure):
+    for truth in dataset["annotations"]:
+        truth["bbox"] = [48, 36, 32, 24]
+    with pytest.raises(ObjdetError, match="centres"):
+        measure(never_loaded, dataset)
+
+
 def test_a_box_may_be_tiny_or_overhang_its_image(dataset, measure):
     dataset["annotations"] += [annotation(0, 5, (0, 0, 1, 1)), annotation(0, 5, (50, 40, 70, 55))]
     assert measure(StandIn(), dataset).box.ap == pytest.approx(50, abs=1)

@@ -44,8 +44,13 @@ def check_geometry(
 
     overhangs = (starts + extents > frames * _OVERHANG).any(1)
     fit_as_corners = ((starts <= extents) & (extents <= frames * _OVERHANG)).all()
-    if fit_as_corners and overhangs.mean() > _STRAY_SHARE:
-        raise refusal(overhangs, "boxes seem to be corners, x1, y1, x2, y2")
+    margins = frames * (_OVERHANG - 1)
+    fit_as_centres = (extents / 2 <= np.minimum(starts, frames - starts) + margins).all()
+    if overhangs.mean() > _STRAY_SHARE:
+        if fit_as_corners:
+            raise refusal(overhangs, "boxes seem to be corners, x1, y1, x2, y2")
+        if fit_as_centres:
+            raise refusal(overhangs, "x and y seem to be the boxes' centres, not their top left")
     if (outside := (starts >= frames).any(1)).mean() > _STRAY_SHARE:
         raise refusal(outside, "many boxes lie outside their images")
 
