@@ -16,6 +16,12 @@ def until_failure(items: Iterable[T], failures: list[Exception]) -> Iterator[T]:
         failures.append(failure)
 
 
+def finished(value: T) -> Future[T]:
+    future: Future[T] = Future()
+    future.set_result(value)
+    return future
+
+
 def in_order(futures: Iterable[Future[T]], ahead: int) -> Iterator[T]:
     """Each result in turn, with at most `ahead` more futures started.
 

@@ -146,9 +146,11 @@ class Detector:
         return fingerprint(self.parts)
 
     def __repr__(self) -> str:
+        path = self._pipeline.engine.path
         return (
             f"Detector({self.name!r}, classes={len(self.labels)}, masks={self.has_masks}, "
-            f"device={self.device!r}, precision={self.precision!r}, backend={self.backend!r})"
+            f"device={self.device!r}, precision={self.precision!r}, backend={self.backend!r}"
+            + (f", cuda_path={path!r})" if path else ")")
         )
 
     def __copy__(self) -> "Detector":

@@ -1,17 +1,18 @@
 """From image sources to results: read, resize, run, map back."""
 
+import logging
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from objdet.batching import group, in_order, until_failure
+from objdet.batching import finished, group, in_order, until_failure
 from objdet.checkpoints.parts import ModelParts
 from objdet.errors import ObjdetError
 from objdet.images import ImageSource, read_image, source_path
@@ -27,6 +28,8 @@ Outcome = Result | ObjdetError
 # How many batches' worth of images may pass while one waits for others of its shape.
 _WINDOW = 4
 _MAX_READERS = 8
+# How many batches may be queued on a GPU while an earlier one is handed out.
+_BATCHES_AHEAD = 2
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Photo:
 
 
 _Read = tuple[int, Photo | ObjdetError]
+Batch = list[tuple[int, Outcome]]
 
 
 def own_pixels(source: ImageSource) -> NDArray[np.uint8]:
@@ -79,47 +83,52 @@ class Pipeline:
 
     def batches(
         self, sources: Iterable[ImageSource], settings: Settings, batch_size: int
-    ) -> Iterator[list[tuple[int, Outcome]]]:
+    ) -> Iterator[Batch]:
         """Each batch's positions and outcomes, as it ends."""
-        on_host = self.engine.device.type == "cpu"
-        readers = 2 if on_host else min(_MAX_READERS, os.cpu_count() or 1)
-        pool = ThreadPoolExecutor(readers, thread_name_prefix="objdet-read")
+        asynchronous = self.engine.asynchronous
+        readers = min(_MAX_READERS, os.cpu_count() or 1) if asynchronous else 2
+        reading = ThreadPoolExecutor(readers, thread_name_prefix="objdet-read")
+        finishing = ThreadPoolExecutor(1, thread_name_prefix="objdet-results")
         failures: list[Exception] = []
         try:
             numbered = enumerate(until_failure(sources, failures))
-            futures = (self._read_soon(pool, *pair) for pair in numbered)
-            photos = in_order(futures, ahead=readers if on_host else 2 * readers)
+            reads = (self._read_soon(reading, *pair) for pair in numbered)
+            photos = in_order(reads, ahead=2 * readers if asynchronous else readers)
             groups = group(photos, self._shape, batch_size, _WINDOW * batch_size)
-            yield from self._run(groups, settings, batch_size, overlap=not on_host)
+            started = self._start_each(groups, settings, batch_size)
+            if asynchronous:
+                # This thread only feeds the device; another waits for it and builds the results.
+                ends = (finishing.submit(_with_masks_encoded, finish) for finish in started)
+                yield from in_order(ends, ahead=_BATCHES_AHEAD)
+            else:
+                yield from (finish() for finish in started)
         finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+            for pool in (reading, finishing):
+                pool.shutdown(wait=False, cancel_futures=True)
         if failures:
             raise failures[0]
 
-    def _run(
-        self, groups: Iterable[list[_Read]], settings: Settings, size: int, overlap: bool
-    ) -> Iterator[list[tuple[int, Outcome]]]:
-        """With `overlap`, the device works on one batch while the one before it is handed out."""
-        running: list[Iterable[list[tuple[int, Outcome]]]] = []
-        for batch in groups:
-            for at, read in batch:
-                if isinstance(read, ObjdetError):
-                    yield [(at, read)]
-            photos = [(at, read) for at, read in batch if isinstance(read, Photo)]
+    def _start_each(
+        self, groups: Iterable[list[_Read]], settings: Settings, size: int
+    ) -> Iterator[Callable[[], Batch]]:
+        """Start the groups in batches of `size`, which halves when memory runs out."""
+        for reads in groups:
+            errors: Batch = [(at, read) for at, read in reads if isinstance(read, ObjdetError)]
+            if errors:
+                yield errors.copy
+            photos = [(at, read) for at, read in reads if isinstance(read, Photo)]
             while photos:
-                positions, part = zip(*photos[:size], strict=True)
+                alone = len(photos) < size and self.engine.splits_unfilled_batches
+                positions, part = zip(*photos[: 1 if alone else size], strict=True)
                 try:
-                    running.append(_collect(positions, self.start(part, settings)))
+                    finish = self.start(part, settings)
                 except torch.OutOfMemoryError:
                     if len(part) == 1:
                         raise
                     size = len(part) // 2
                     continue
                 photos = photos[len(part) :]
-                while len(running) > overlap:
-                    yield from running.pop(0)
-        for last in running:
-            yield from last
+                yield partial(_numbered, positions, finish)
 
     def _read_soon(
         self, pool: ThreadPoolExecutor, position: int, source: ImageSource
@@ -130,12 +139,9 @@ class Pipeline:
             except ObjdetError as error:
                 return position, error
 
-        if isinstance(source, str | bytes | os.PathLike):
-            return pool.submit(read)
         # Whoever made an array or a file may reuse or close it once the next image is asked for.
-        done: Future[_Read] = Future()
-        done.set_result(read())
-        return done
+        is_lasting = isinstance(source, str | bytes | os.PathLike)
+        return pool.submit(read) if is_lasting else finished(read())
 
     def _shape(self, read: _Read) -> Size | None:
         """Extra padding changes detections, so only equal padded sizes share a batch."""
@@ -144,6 +150,11 @@ class Pipeline:
 
     @cached_property
     def _wide_engine(self) -> Engine:
+        logging.getLogger("objdet").warning(
+            "%s overflowed in %s, so such images are run again in fp32, which is slower; "
+            'if most are, load it with precision="fp32"',
+            self.parts.name, self.target.precision,
+        )  # fmt: skip
         return plain_engine(self.parts, self.target.device)
 
     def _result(self, output: Output, index: int, photo: Photo, settings: Settings) -> Result:
@@ -177,7 +188,14 @@ class Pipeline:
         )
 
 
-def _collect(
-    positions: Sequence[int], finish: Callable[[], list[Result]]
-) -> Iterator[list[tuple[int, Outcome]]]:
-    yield list(zip(positions, finish(), strict=True))
+def _numbered(positions: Sequence[int], finish: Callable[[], list[Result]]) -> Batch:
+    return list(zip(positions, finish(), strict=True))
+
+
+def _with_masks_encoded(finish: Callable[[], Batch]) -> Batch:
+    batch = finish()
+    for _, outcome in batch:
+        if isinstance(outcome, Result):
+            for mask in outcome.masks or ():
+                _ = mask.area  # A mask's first use turns its grid into run lengths.
+    return batch

@@ -13,10 +13,12 @@ pytest.importorskip("triton")
 
 from objdet import specs
 from objdet.nn.layers import finish
-from objdet.ops import Ops
+from objdet.ops import Ops, sampling
 from objdet.ops.candidates import EMPTY
-from objdet.ops.kernels import KERNELS
+from objdet.ops.kernels import KERNELS, deform
 from objdet.ops.kernels.epilogue import epilogue
+from objdet.ops.kernels.preprocess import plan_resize, preprocess
+from objdet.ops.resize import Normaliser, resize
 from tests import kernel_cases as cases
 
 PLAIN = Ops()
@@ -85,26 +87,61 @@ def test_roi_align(device, sampling_ratio, aligned):
     assert_close(KERNELS.roi_align(*arguments), PLAIN.roi_align(*arguments))
 
 
-@pytest.mark.parametrize(("activation", "slope"), [("none", 1), ("relu", 0), ("leaky_relu", 0.1)])
-@pytest.mark.parametrize("with_residual", [False, True])
-def test_epilogue(device, activation, slope, with_residual):
-    x, other = torch.randn(2, 2, 5, 17, 19, generator=cases.generator(0)).to(device)
-    x[0, 0, 0, 0] = cases.NAN
-    bias, residual = torch.arange(5.0, device=device) - 2, other if with_residual else None
-    expected = finish(x + bias[:, None, None], residual, activation)
-    assert_close(epilogue(x, bias, residual, slope), expected, equal_nan=True)
+@pytest.mark.parametrize("activation", ["none", "relu", "leaky_relu"])
+@pytest.mark.parametrize(("with_residual", "channels"), [(False, 8), (True, 8), (True, 5)])
+def test_epilogue(device, activation, with_residual, channels):
+    x, other = torch.randn(2, 2, 8, 17, 19, generator=cases.generator(0)).to(device)
+    x[0, 0, 0, :3] = torch.tensor([cases.NAN, cases.INF, -cases.INF])
+    bias = torch.arange(channels, device=device) - 2.0
+    residual = other[:, :channels] if with_residual else None
+    expected = finish(x[:, :channels] + bias[:, None, None], residual, activation)
+    assert_close(epilogue(x, bias, residual, activation), expected, equal_nan=True)
 
 
-@pytest.mark.parametrize("capability", ["80", "90"])
-def test_every_kernel_compiles(capability, tmp_path):
+@pytest.mark.parametrize("filter", ["float", "opencv", "pillow", "torch"])
+@pytest.mark.parametrize("size", [(37, 50), (9, 11), (45, 13), (37, 61), (1, 1), (18, 25)])
+def test_preprocessing(device, filter, size):
+    image = torch.randint(0, 256, (37, 50, 3), generator=cases.generator(0), dtype=torch.uint8)
+    channels = "bgr" if size[0] % 2 else "rgb"
+    spec = specs.Preprocess(size=None, filter=filter, channels=channels)
+    expected = torch.zeros(size[0] + 2, size[1] + 3, 3)
+    Normaliser(spec)(resize(image, size, spec), expected[: size[0], : size[1]])
+    plan = plan_resize((37, 50), size, filter)
+    arguments = plan._replace(table=plan.table.to(device)), Normaliser(spec).to(device)
+    actual = preprocess(image.to(device), *arguments, torch.full_like(expected, 9, device=device))
+    assert_close(actual.cpu(), expected, rtol=0, atol=1e-5 if filter == "float" else 0)
+
+
+@pytest.mark.parametrize(("stride", "groups", "fields"), [(1, 1, 27), (2, 1, 18), (1, 2, 27)])
+def test_deformable_sampling(device, stride, groups, fields):
+    rng = cases.generator(stride)
+    features = torch.randn(2, 12, 7, 9, generator=rng)
+    offsets = 3 * torch.randn(2, groups * fields, -(-7 // stride), -(-9 // stride), generator=rng)
+    offsets[0, :4, 0, 0] = torch.tensor([1e12, -1e12, -1.0, 2.0])
+    arguments = features.to(device), offsets.to(device), stride, groups
+    assert_close(deform.deformed_patches(*arguments), sampling.deformed_patches(*arguments))
+
+
+def test_every_kernel_compiles_for_every_generation(tmp_path):
+    capabilities = ["75", "80", "86", "89", "90", "100", "120"]
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     compiled = subprocess.run(
-        [sys.executable, "-m", "tests.compile_kernels", capability],
+        [sys.executable, "-m", "tests.compile_kernels", *capabilities],
         env=environment,
         cwd=Path(__file__).parent.parent,
         capture_output=True,
         text=True,
     )
     assert compiled.returncode == 0, compiled.stderr
-    kernels = {"_write_keys", "_read_keys", "_decode", "_nms", "_pool", "_epilogue"}
-    assert set(compiled.stdout.split()) == kernels
+    kernels = [
+        "_write_keys",
+        "_read_keys",
+        "_decode",
+        "_nms",
+        "_pool",
+        "_epilogue",
+        "_preprocess",
+        "_deform",
+    ]
+    expected = {f"{kernel}:{capability}" for kernel in kernels for capability in capabilities}
+    assert set(compiled.stdout.split()) == expected

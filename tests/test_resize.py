@@ -1,14 +1,13 @@
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 from torch.nn import functional as F
 
 import objdet
 from objdet import specs
 from objdet.manifest import find_model
 from objdet.models.base import Network
-from objdet.ops.resize import antialias_in_floats, resize, resized_size
+from objdet.ops.resize import resize, resized_size
 from objdet.runtime.engine import Engine
 from tests.seeded_models import PHOTOS, REFERENCE, recording
 
@@ -46,16 +45,6 @@ def test_the_float_filter_is_interpolate(size):
     planes = torch.from_numpy(NOISE).permute(2, 0, 1)[None].float()
     expected = F.interpolate(planes, size, mode="bilinear")[0].permute(1, 2, 0)
     torch.testing.assert_close(resized(size, "float"), expected, rtol=0, atol=0.01)
-
-
-@pytest.mark.parametrize("size", SIZES)
-def test_the_filter_for_gpus_is_pillows_to_a_grey_level(size):
-    # Pillow takes the columns first, unless that would cost far more, as when squashing an image.
-    columns = Image.fromarray(NOISE).resize((size[1], len(NOISE)), Image.Resampling.BILINEAR)
-    expected = np.asarray(columns.resize(size[::-1], Image.Resampling.BILINEAR))
-    error = np.abs(antialias_in_floats(torch.from_numpy(NOISE), size).numpy() - expected)
-    assert error.max() <= 1
-    assert error.mean() < 0.05
 
 
 def sizes_to_try():

@@ -8,6 +8,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
+from objdet.ops.taps import two_taps
 from objdet.specs import Fit, Preprocess, Stretch, Within
 
 Size = tuple[int, int]
@@ -48,14 +49,11 @@ def padded_size(spec: Preprocess, size: Size) -> Size:
 
 
 def resize(image: Tensor, size: Size, spec: Preprocess) -> Tensor:
-    """Resize a `uint8` image on its own device. Only the `float` filter returns floats."""
+    """Resize a `uint8` image on the host. Only the `float` filter returns floats."""
     if image.shape[:2] == size:
         return image
     if spec.filter in ("float", "opencv"):
         return _two_taps(image, size, integers=spec.filter == "opencv")
-    if image.is_cuda:
-        assert spec.filter != "bicubic"
-        return antialias_in_floats(image, size)
     if spec.filter == "pillow":
         resized = Image.fromarray(image.numpy()).resize(size[::-1], Image.Resampling.BILINEAR)
         return torch.from_numpy(np.array(resized))
@@ -64,22 +62,15 @@ def resize(image: Tensor, size: Size, spec: Preprocess) -> Tensor:
     return F.interpolate(planes, size, mode=mode, antialias=mode == "bilinear")[0].permute(1, 2, 0)
 
 
-def antialias_in_floats(image: Tensor, size: Size) -> Tensor:
-    """Pillow's two rounded passes, for devices that cannot resize bytes."""
-    planes = image.permute(2, 0, 1)[None].float()
-    for step in ((image.shape[0], size[1]), size):
-        planes = F.interpolate(planes, step, mode="bilinear", antialias=True).add_(0.5).floor_()
-    return planes[0].permute(1, 2, 0)
-
-
 def _two_taps(image: Tensor, size: Size, integers: bool) -> Tensor:
     """Bilinear without antialiasing. It reads only the pixels that count, however large the image.
 
     With `integers`, in OpenCV's 11-bit fixed point.
     """
     height, width = size
-    (upper, lower), down = _taps(image.shape[0], height, image.device, hold_edges=False)
-    columns, across = _taps(image.shape[1], width, image.device, hold_edges=True)
+    row_taps = two_taps(image.shape[0], height, hold_edges=False, fixed_point=integers)
+    column_taps = two_taps(image.shape[1], width, hold_edges=True, fixed_point=integers)
+    (upper, lower), down, columns, across = map(torch.from_numpy, (*row_taps, *column_taps))
     lines = image.flatten(1)
     if len(lines) > 2 * height:
         lines = lines.index_select(0, torch.cat([upper, lower]))
@@ -92,24 +83,13 @@ def _two_taps(image: Tensor, size: Size, integers: bool) -> Tensor:
         lines = left.float().lerp_(right.float(), across[1])
         lines = lines.index_select(0, upper).lerp_(lines.index_select(0, lower), down[1])
         return lines.view(height, width, 3)
-    across, down = (across * 2048).round().int(), (down * 2048).round().int()
+    across, down = across.int(), down.int()
     lines = left.int().mul_(across[0]).add_(right.int().mul_(across[1])).bitwise_right_shift_(4)
     first, second = (
         lines.index_select(0, rows).mul_(weights).bitwise_right_shift_(16)
         for rows, weights in ((upper, down[0]), (lower, down[1]))
     )
     return first.add_(second).add_(2).bitwise_right_shift_(2).byte().view(height, width, 3)
-
-
-def _taps(old: int, new: int, device: torch.device, hold_edges: bool) -> tuple[Tensor, Tensor]:
-    """[2, new] source pixels and their weights."""
-    centres = torch.arange(new, dtype=torch.float64, device=device) + 0.5
-    position = (centres * (old / new) - 0.5).float()
-    if hold_edges:
-        position = position.clamp(0, old - 1)
-    low = position.floor()
-    pixels = torch.stack([low, low + 1]).clamp(0, old - 1).long()
-    return pixels, torch.stack([1 - (position - low), position - low])
 
 
 class Normaliser(torch.nn.Module):
@@ -120,7 +100,8 @@ class Normaliser(torch.nn.Module):
     def __init__(self, spec: Preprocess) -> None:
         super().__init__()
         self.flip = spec.channels == "bgr"
-        self.register_buffer("statistics", torch.tensor([spec.mean, spec.std], dtype=torch.float32))
+        statistics = torch.tensor([spec.mean, spec.std], dtype=torch.float32, device="cpu")
+        self.register_buffer("statistics", statistics)
 
     def forward(self, image: Tensor, out: Tensor | None = None) -> Tensor:
         # Whole rows vectorise, where triples would not.

@@ -28,7 +28,8 @@ def roi_align(maps: Sequence[Tensor], boxes: Tensor, pooler: Pooler, finest_stri
     levels = pyramid_levels(boxes, pooler)
     boxes = boxes / (finest_stride << levels[:, None]) - (0.5 if pooler.aligned else 0.0)
     bins = boxes[:, 2:] - boxes[:, :2]
-    bins = (bins if pooler.aligned else bins.clamp(min=1)) / pooler.size
+    # CUDA divides by a Python number inexactly, which would change how many samples a bin takes.
+    bins = (bins if pooler.aligned else bins.clamp(min=1)) / torch.full_like(bins, pooler.size)
     samples = torch.full_like(bins, pooler.sampling_ratio) if pooler.sampling_ratio else bins.ceil()
     samples = samples.clamp(0, MAX_SAMPLES)
 

@@ -44,15 +44,25 @@ def unpack(packed: Tensor, classes: int) -> Request:
 
 
 class Engine:
-    """`submit` starts a batch and returns a function that gives its output on the host."""
+    """`submit` starts a batch and returns a function that gives its output on the host.
+
+    An `asynchronous` engine returns before the batch has ended. `path` is the CUDA engine's.
+    """
 
     batch_size = 1
+    asynchronous = False
+    path: str | None = None
 
     def __init__(self, network: Network, spec: Preprocess, device: torch.device) -> None:
         self.network, self.spec, self.device = network, spec, device
         self.normalise = Normaliser(spec).to(device)
         self.ops = Ops()
         self.lock: AbstractContextManager[object] = nullcontext()
+
+    @property
+    def splits_unfilled_batches(self) -> bool:
+        """Whether a batch that is not full should run image by image."""
+        return False
 
     def prepare(self, pixels: NDArray[np.uint8]) -> Input:
         """The part of pre-processing that a worker thread can do."""
@@ -61,11 +71,13 @@ class Engine:
 
     def submit(self, inputs: Sequence[Input], settings: Settings) -> Callable[[], Output]:
         with self.exclusive():
-            packed = settings.pack([size for _, size in inputs]).to(self.device)
-            images = self.collate([Input(pixels.to(self.device), size) for pixels, size in inputs])
-            output = self.forward(images, packed, settings.thresholds.max_detections, self.ops)
-            output = map_output(output, Tensor.cpu)
+            output = map_output(self.run(inputs, settings), Tensor.cpu)
         return lambda: output
+
+    def run(self, inputs: Sequence[Input], settings: Settings) -> Output:
+        packed = settings.pack([image.size for image in inputs]).to(self.device)
+        limit = settings.thresholds.max_detections
+        return self.forward(self.collate(inputs), packed, limit, self.ops)
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
@@ -81,7 +93,8 @@ class Engine:
         for slot, (pixels, (height, width)) in zip(out, inputs, strict=True):
             if slot.shape[:2] != (height, width):
                 slot.zero_()
-            self.normalise(resize(pixels, (height, width), self.spec), slot[:height, :width])
+            resized = resize(pixels, (height, width), self.spec).to(self.device)
+            self.normalise(resized, slot[:height, :width])
         return out
 
     def forward(self, images: Tensor, packed: Tensor, limit: int, ops: Ops) -> Output:

@@ -1,7 +1,10 @@
 """Choosing the device, the precision and the backend."""
 
+import logging
 import platform
+import re
 from dataclasses import dataclass
+from functools import cache
 from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
@@ -86,6 +89,9 @@ def _openvino_pays(spec: ModelSpec) -> bool:
 def _device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
+        if name == "cuda" and (problem := _unsupported_card(torch.cuda.current_device())):
+            _warn_once(f"objdet runs on the CPU: {problem}")
+            name = "cpu"
     try:
         device = torch.device(name)
     except (RuntimeError, TypeError):
@@ -100,5 +106,28 @@ def _device(name: str) -> torch.device:
             f"the device {name!r} is not there: torch sees {count} of the type {device.type}"
         )
     if device.type == "cuda" and device.index is None:
-        return torch.device("cuda", torch.cuda.current_device())
+        device = torch.device("cuda", torch.cuda.current_device())
+    if device.type == "cuda" and (problem := _unsupported_card(device.index)):
+        raise ObjdetError(f"the device {name!r} cannot be used: {problem}")
     return device
+
+
+def _unsupported_card(index: int) -> str | None:
+    """Why this build of torch cannot run on a GPU that it sees, if so."""
+    major, minor = card = torch.cuda.get_device_capability(index)
+    builds = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    # Machine code serves later cards of its generation; the driver compiles PTX for any later one.
+    if not builds or any(
+        card >= (int(first), int(second)) and (kind == "compute" or int(first) == major)
+        for kind, first, second in builds
+    ):
+        return None
+    return (
+        f"torch {torch.__version__} has no code for the {torch.cuda.get_device_name(index)} "
+        f"(compute capability {major}.{minor}); pytorch.org has builds for other cards"
+    )
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logging.getLogger("objdet").warning(message)

@@ -5,28 +5,46 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_BLOCK = 2048
+from objdet.ops.activations import LEAKY_SLOPE, Activation
+
+BLOCK = 2048
 
 
-def epilogue(x: Tensor, bias: Tensor, residual: Tensor | None, negative_slope: float) -> Tensor:
-    """leaky_relu(x + bias + residual) of NCHW maps, overwriting `x`. NaN stays NaN."""
-    x = x.contiguous(memory_format=torch.channels_last)
+def epilogue(x: Tensor, bias: Tensor, residual: Tensor | None, activation: Activation) -> Tensor:
+    """activation(x + bias + residual) of NCHW maps. NaN stays NaN, and `x` may be overwritten.
+
+    Channels of `x` beyond those of `bias` are padding, and are left out.
+    """
+    x = out = x.contiguous(memory_format=torch.channels_last)
+    batch, padded, height, width = x.shape
+    if padded != len(bias):
+        out = x.new_empty(batch, height, width, len(bias)).permute(0, 3, 1, 2)
     if residual is not None:
         residual = residual.contiguous(memory_format=torch.channels_last)
-    _epilogue[(triton.cdiv(x.numel(), _BLOCK),)](
-        x, bias, residual, x.numel(), CHANNELS=len(bias), SLOPE=negative_slope, BLOCK=_BLOCK
-    )
-    return x
+    _epilogue[(triton.cdiv(out.numel(), BLOCK),)](
+        x, bias, residual, out, out.numel(),
+        CHANNELS=len(bias), PADDED=padded, ACTIVATION=activation, SLOPE=LEAKY_SLOPE, BLOCK=BLOCK,
+    )  # fmt: skip
+    return out
 
 
 @triton.jit
 def _epilogue(
-    x, bias, residual, count, CHANNELS: tl.constexpr, SLOPE: tl.constexpr, BLOCK: tl.constexpr
-):
+    x, bias, residual, out, count,
+    CHANNELS: tl.constexpr, PADDED: tl.constexpr, ACTIVATION: tl.constexpr, SLOPE: tl.constexpr,
+    BLOCK: tl.constexpr,
+):  # fmt: skip
     places = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = places < count
-    values = tl.load(x + places, inside).to(tl.float32)
-    values += tl.load(bias + places % CHANNELS).to(tl.float32)
+    channels = places % CHANNELS
+    sources = places if PADDED == CHANNELS else places // CHANNELS * PADDED + channels
+    values = tl.load(x + sources, inside).to(tl.float32) + tl.load(bias + channels).to(tl.float32)
     if residual is not None:
         values += tl.load(residual + places, inside).to(tl.float32)
-    tl.store(x + places, tl.where(values < 0, values * SLOPE, values), inside)
+    if ACTIVATION == "relu":
+        values = tl.where(values < 0, 0.0, values)
+    elif ACTIVATION == "leaky_relu":
+        values = tl.where(values < 0, values * SLOPE, values)
+    else:
+        tl.static_assert(ACTIVATION == "none")
+    tl.store(out + places, values, inside)
