@@ -10,12 +10,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib.util import find_spec
 from statistics import median
 
 import torch
 import torchvision
+from PIL import Image
 
 import objdet
 from benchmarks import contenders
@@ -29,9 +31,11 @@ from objdet.ops.anchors import AnchorGrid, anchors_at
 from objdet.ops.boxes import corners_around
 from objdet.ops.candidates import take_rows
 from objdet.runtime.build import plain_engine
+from tests.photo_sizes import photo_sizes
 from tests.seeded_models import PHOTOS
 
 PHOTO = PHOTOS["landscape.jpg"]
+MODELS = [*HEADLINE, "rt_detr_v2_resnet50"]
 
 
 def side_by_side(runs, device, repeats):
@@ -78,11 +82,9 @@ def in_autocast(run, device, photos):
 
 
 def time_model(name, folder, options):
+    """Print the model's rows, and return the weights that it was timed with."""
     device = options.device
     if name == "detr_resnet50":
-        if not (find_spec("transformers") and find_spec("timm")):
-            print(f"| {name} | needs the transformers extra | | | | |")
-            return
         weights, peer = seeded_detr(folder, device)
     else:
         weights = weights_for(name, folder)
@@ -99,6 +101,47 @@ def time_model(name, folder, options):
             f"{seconds[who] / own:.1f}x" if who in seconds else "" for who in ("peer", "autocast")
         ]
         print(f"| {name} | {batch} | {own * 1000:.1f} | {batch / own:.0f} | {' | '.join(ratios)} |")
+    return weights
+
+
+def mixed_photos(folder, count):
+    paths = [f"{folder}/{number}.jpg" for number in range(count)]
+    with Image.open(PHOTO) as photo:
+        for path, (height, width) in zip(paths, photo_sizes(count), strict=True):
+            photo.resize((width, height)).save(path)
+    return paths
+
+
+def time_workloads(name, weights, photos, device):
+    """Images a second as a long-lived process sees them, each checked against the first pass."""
+    model = objdet.load(name, weights=weights, device=device, backend="torch")
+
+    def best_scores(results):
+        return [max((d["score"] for d in r.to_dict()["detections"]), default=0.0) for r in results]
+
+    def in_threads():
+        with ThreadPoolExecutor(4) as pool:
+            return best_scores(pool.map(model.predict, photos))
+
+    def emptying_the_cache(photo):
+        torch.cuda.empty_cache()
+        return model.predict(photo)
+
+    workloads = [
+        lambda: best_scores(model.predict_many(photos)),
+        lambda: best_scores(model.predict_many(photos)),
+        in_threads,
+        lambda: best_scores(map(emptying_the_cache, photos)),
+    ]
+    rates, answers = [], []
+    for workload in workloads:
+        started = time.perf_counter()
+        answers.append(workload())
+        rates.append(f"{len(photos) / (time.perf_counter() - started):.0f}")
+        # cuDNN may round differently for another batch size.
+        torch.testing.assert_close(answers[-1], answers[0], rtol=0, atol=0.05)
+    reserved = torch.cuda.memory_reserved(device) >> 20 if device == "cuda" else 0
+    print(f"| {name} | {' | '.join(rates)} | {reserved} | `{model!r}` |")
 
 
 def time_postprocessing(options, batch=16):
@@ -147,11 +190,21 @@ def time_postprocessing(options, batch=16):
     )
 
 
+def runnable(names):
+    for name in names:
+        has_extra = find_spec("transformers") and find_spec("timm")
+        if has_extra or find_model(name).origin != "transformers":
+            yield name
+        else:
+            print(f"| {name} | needs the transformers extra | | | | |")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", default=HEADLINE)
+    parser.add_argument("--models", nargs="+", default=MODELS)
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 4, 16])
     parser.add_argument("--repeats", type=int, default=10)
+    parser.add_argument("--photos", type=int, default=500, help="how many of mixed sizes")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--skip-tests", action="store_true")
     options = parser.parse_args()
@@ -166,8 +219,13 @@ def main():
     print("| Model | Batch | ms | Images/s | Against fp32 | Against autocast |")
     print("|---|--:|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as folder:
-        for name in options.models:
-            time_model(name, folder, options)
+        weights = {name: time_model(name, folder, options) for name in runnable(options.models)}
+        photos = mixed_photos(folder, options.photos)
+        print("\nImages a second on photos of mixed sizes:\n")
+        print("| Model | First pass | Second | Four threads | With empty_cache() | MB | Ran as |")
+        print("|---|--:|--:|--:|--:|--:|---|")
+        for name, path in weights.items():
+            time_workloads(name, path, photos, options.device)
     time_postprocessing(options)
 
 

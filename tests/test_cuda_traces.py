@@ -1,6 +1,5 @@
 """What a GPU would be asked to do at full size, traced on the meta device."""
 
-import random
 from collections import Counter
 
 import numpy as np
@@ -25,6 +24,7 @@ from objdet.runtime.cuda.kernels import SelfCheck, install_kernels
 from objdet.runtime.engine import Engine, Input, Settings
 from objdet.runtime.target import Target
 from tests.fake_cuda import SYNCS, FakeGpu, tensors_in
+from tests.photo_sizes import photo_sizes
 
 META = torch.device("meta")
 # Operations that compute something, in one forward.
@@ -88,18 +88,6 @@ def test_a_forward_stays_on_the_device_and_within_its_budget(name, monkeypatch):
     assert output.boxes.shape == (8, 100, 4)
     assert trace.launches["_epilogue"] > 0
     assert trace.launches.total() <= BUDGETS[name], trace.launches
-
-
-def photo_sizes(count):
-    """Like COCO's: 640 or 500 px long, mostly 4:3 or 3:2, with a fifth cropped to 250 others."""
-    rng = random.Random(0)
-    common = {480: 34, 427: 19, 426: 9, 428: 5, 425: 4, 424: 2, 360: 2, 640: 3, 478: 2}
-    for _ in range(count):
-        short = rng.choices(list(common), list(common.values()))[0]
-        if rng.random() < 0.2:
-            short = round(rng.triangular(300, 640, 450) / 4) * 4
-        long, short = (640, short) if rng.random() < 0.85 else (500, round(short * 500 / 640))
-        yield (short, long) if rng.random() < 0.75 else (long, short)
 
 
 class CountingEngine(Engine):
