@@ -50,8 +50,8 @@ def fetch(entry: ModelEntry) -> Path:
     if entry.spec is None and _is_file(path):
         _add_settings(entry, path.parent)
         return path.parent
-    needed = "it" if entry.spec else f"it, {_SETTINGS}"
-    advice = f"Fetch {needed} by hand, and pass it as weights= or --weights"
+    beside = "" if entry.spec else f" with its {_SETTINGS}"
+    advice = f"Fetch it by hand{beside}, and pass it as weights= or --weights"
     with explaining_failure(entry.source.url, advice):
         if isinstance(entry.source, HubFile):
             return _as_fetched(entry, _repository(entry).download())
