@@ -1,4 +1,4 @@
-"""PyInstaller finds the hook in this folder through an entry point."""
+"""PyInstaller finds the hooks in this folder through an entry point."""
 
 from pathlib import Path
 
