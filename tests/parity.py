@@ -2,6 +2,8 @@
 
 from statistics import median
 
+import numpy as np
+
 from tests.reference.agreement import Agreement
 
 
@@ -30,3 +32,13 @@ def assert_faithful(pairs, min_score, touchiness=1):
 def assert_same(expected, actual, min_score=0.3):
     """For two lists of results."""
     return assert_faithful(zip(map(detections, expected), actual, strict=True), min_score)
+
+
+def assert_each_is_among(result, candidates, box_share, score_error):
+    """Every detection has a candidate of its class, within a share of the image and of a score."""
+    side = max(result.width, result.height)
+    boxes = np.abs(result.boxes[:, None] - candidates.boxes).max(2) / (box_share * side)
+    scores = np.abs(result.scores[:, None] - candidates.scores) / score_error
+    same_class = result.class_ids[:, None] == candidates.class_ids
+    errors = np.where(same_class, np.maximum(boxes, scores), np.inf).min(1)
+    assert errors.max() < 1, errors

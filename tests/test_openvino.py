@@ -3,12 +3,14 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 pytest.importorskip("openvino")
 
 import objdet
 from objdet.detector import Detector
 from objdet.runtime import openvino
+from objdet.runtime.build import build_engine
 from objdet.runtime.onednn import is_x86
 from objdet.runtime.target import Target
 from tests.parity import assert_same
@@ -94,3 +96,19 @@ assert not [name for name, module in sys.modules.items() if module and "no_telem
 """
     command = [sys.executable, "-W", "error", "-c", program, cache / "tiny.safetensors", PHOTO]
     subprocess.run(command, check=True)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_failed_run_raises_and_never_gives_the_outputs_of_the_one_before(threads):
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        network = build_engine(
+            tiny_parts("detr_resnet50"), Target("cpu", "fp32", "openvino")
+        ).network
+    finally:
+        torch.set_num_threads(before)
+    network.encoder(torch.zeros(1, 6, 32), torch.zeros(1, 6, 32))
+    # Like a failed allocation, shapes that do not add up are found only inside the run.
+    with pytest.raises(RuntimeError):
+        network.encoder(torch.zeros(1, 6, 32), torch.zeros(1, 5, 32))

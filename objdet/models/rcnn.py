@@ -51,8 +51,8 @@ class BoxHead(Stage):
             MapLinear((inputs, *spec.convs)[-1], side, widths[0]),
             *(Linear(*pair, "relu") for pair in pairwise(widths)),
         )
-        self.classifier = Linear(widths[-1], softmax_width).per_class(background=True)
-        self.deltas = Linear(widths[-1], 4 if spec.class_agnostic else 4 * classes)
+        self.classifier = Linear(widths[-1], softmax_width, precise=True).per_class(background=True)
+        self.deltas = Linear(widths[-1], 4 if spec.class_agnostic else 4 * classes, precise=True)
         if not spec.class_agnostic:
             self.deltas.per_class(fields=4)
 

@@ -39,7 +39,7 @@ class RetinaNet(Network):
         self.body = Body(spec, per_cell, self.classes)
         widths = (spec.pyramid.channels, *spec.tower)
         convs = conv_stack(widths[0], spec.tower)
-        self.deltas = Tower(list(convs), Conv(widths[-1], per_cell * 4, 3), 4)
+        self.deltas = Tower(list(convs), Conv(widths[-1], per_cell * 4, 3, precise=True), 4)
 
     def forward(self, images: Tensor, request: Request, limit: int, ops: Ops) -> Output:
         outputs = self.body(images)

@@ -27,7 +27,9 @@ class Body(Stage):
             Conv(inputs, anchors * softmax_width, 3).per_class(anchors, background=True)
             for inputs, anchors in levels
         )
-        self.deltas = nn.ModuleList(Conv(inputs, anchors * 4, 3) for inputs, anchors in levels)
+        self.deltas = nn.ModuleList(
+            Conv(inputs, anchors * 4, 3, precise=True) for inputs, anchors in levels
+        )
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         heads = zip([*self.classifiers, *self.deltas], self.trunk(nchw(images)) * 2, strict=True)

@@ -86,7 +86,7 @@ class Yolact(Network):
         self.anchors = AnchorGrid(spec.anchors)
         per_cell = self.anchors.per_cell[0]
         self.body = Body(spec, per_cell, self.softmax_width)
-        self.deltas = Tower([], Conv(256, per_cell * 4, 3), 4)
+        self.deltas = Tower([], Conv(256, per_cell * 4, 3, precise=True), 4)
         self.coefficients = Tower([], Conv(256, per_cell * spec.prototypes, 3), spec.prototypes)
         self.protonet = ProtoNet(spec.pyramid.channels, spec.prototypes)
         self.rescorer = Rescorer(self.classes) if spec.rescore else None
@@ -107,10 +107,11 @@ class Yolact(Network):
 
         coefficients = self.coefficients(features, grid, found, ops.static).tanh()
         masks = self._masks(finest, coefficients, found, request.sizes, ops.static)
-        peak = peak_of(*logits, deltas.abs(), masks)
-        mask_scores = None
+        activations, mask_scores = [*logits, deltas.abs(), masks], None
         if self.rescorer is not None:
             mask_scores = found.scores.clamp(min=0) * self.rescorer(masks, found.classes)
+            activations.append(mask_scores)
+        peak = peak_of(*activations)
         return Output(peak, found.boxes, found.scores, found.classes, masks, mask_scores)
 
     def _masks(

@@ -25,9 +25,9 @@ class Body(Stage):
         self.merge = unit(2048, 512, 1)
         self.class_tower = nn.Sequential(unit(512, 512, 3), unit(512, 512, 3))
         self.box_tower = nn.Sequential(unit(512, 512, 3), unit(512, 512, 3))
-        self.classifier = Conv(512, per_cell * classes, 1).per_class(per_cell)
-        self.objectness = Conv(512, per_cell, 1)
-        self.deltas = Conv(512, per_cell * 4, 1)
+        self.classifier = Conv(512, per_cell * classes, 1, precise=True).per_class(per_cell)
+        self.objectness = Conv(512, per_cell, 1, precise=True)
+        self.deltas = Conv(512, per_cell * 4, 1, precise=True)
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         pools = [self.squeeze(self.trunk(nchw(images)))]

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from objdet.nn.layers import Affine, BatchNorm, Conv, Layer, Linear, Stage, nchw, nhwc
+from objdet.nn.layers import Affine, BatchNorm, Conv, Layer, Linear, Stage, magnitude, nchw, nhwc
 
 # The heavy parts that tolerate 16 bits. Decoders, which refine coordinates, do not.
 _STAGES = r"Backbone|FeatureListNet|HybridEncoder|ScaleProjector|SegmentationBlock|YolosLayer"
@@ -90,6 +90,7 @@ class _Probe:
         self.arguments: dict[nn.Module, _Nest] = {}
         self.results: dict[nn.Module, _Nest] = {}
         self.follower: dict[nn.Module, nn.Module] = {}
+        self.largest_activation = 0.0
         self._last: tuple[nn.Module, Tensor, int] | None = None
 
     def before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -109,6 +110,8 @@ class _Probe:
             args[0].fill_(torch.nan)
         if _is_plain(module) or _is_norm(module):
             self._last = module, output, output._version
+            # This passes over the NaN made above. An overflow shows first as a huge number.
+            self.largest_activation = max(self.largest_activation, magnitude(output))
 
     def sole_follower(self, module: nn.Module) -> nn.Module | None:
         follower = self.follower.get(module)
@@ -133,6 +136,7 @@ def adapt(model: nn.Module, run: Callable[[], Tensor], fixed_size: bool) -> None
         swaps |= _own_layer(module, probe, precise=module not in narrow)
     for module in stages:
         stage = _ForeignStage(module, probe.arguments[module], fixed_size)
+        stage.largest_activation = probe.largest_activation
         swaps[module] = _Splice(stage, probe.results[module])
     for parent in list(model.modules()):
         for name, child in list(parent._modules.items()):

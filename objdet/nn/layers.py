@@ -113,8 +113,10 @@ class Conv(Affine):
         padding: int | None = None,
         dilation: int = 1,
         groups: int = 1,
+        precise: bool = False,
     ) -> None:
-        super().__init__(outputs, inputs // groups, kernel, kernel, activation=activation)
+        shape = outputs, inputs // groups, kernel, kernel
+        super().__init__(*shape, activation=activation, precise=precise)
         self.stride, self.dilation, self.groups = stride, dilation, groups
         self.padding = dilation * (kernel // 2) if padding is None else padding
 
@@ -168,6 +170,8 @@ class Stage(nn.Module):
     input_shapes: Sequence[Sequence[int]] = [(-1, -1, -1, 3)]
     quantisable = True
     replayable = True
+    # The magnitude that its layers reach on noise, if a run has already shown it.
+    largest_activation: float | None = None
 
     def example_shapes(self) -> list[list[int]]:
         """Sizes that it can be traced with."""
@@ -201,6 +205,12 @@ class BatchNorm(NamedTuple):
 def conv_stack(inputs: int, widths: Sequence[int]) -> nn.Sequential:
     """3 x 3 convolutions, each with its ReLU."""
     return nn.Sequential(*(Conv(*pair, 3, "relu") for pair in pairwise([inputs, *widths])))
+
+
+def magnitude(x: Tensor) -> float:
+    """The largest absolute value, or NaN."""
+    low, high = x.aminmax()
+    return float(torch.maximum(-low, high))
 
 
 def nhwc(x: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """From a model's parts to an engine that is tuned for its target."""
 
+import logging
 import threading
 
 import torch
@@ -7,9 +8,12 @@ from torch import nn
 
 from objdet.checkpoints.parts import ModelParts
 from objdet.models import build_network
-from objdet.nn.layers import Affine, Layer
+from objdet.nn.layers import Affine, Layer, stages_of
 from objdet.runtime import onednn
+from objdet.runtime.cpu import CpuEngine
 from objdet.runtime.engine import Engine
+from objdet.runtime.forking import no_fork
+from objdet.runtime.overflow import may_overflow
 from objdet.runtime.target import DTYPES, Target, native_precision
 
 
@@ -17,30 +21,39 @@ def plain_engine(parts: ModelParts, device: str = "cpu") -> Engine:
     """The network as written: fp32, nothing fused. Every other engine must agree with it."""
     network = build_network(parts.spec)
     network.load(parts.weights)
-    return Engine(network.to(device).eval(), parts.spec.preprocess, torch.device(device))
+    kind = CpuEngine if torch.device(device).type == "cpu" else Engine
+    return kind(network.to(device).eval(), parts.spec.preprocess, torch.device(device))
 
 
+@no_fork()
 def build_engine(parts: ModelParts, target: Target) -> Engine:
     """`target` must be settled."""
     engine = plain_engine(parts, target.device)
     network, device = engine.network, engine.device
     precision = native_precision(device) if target.precision == "int8" else target.precision
     dtype = DTYPES[precision]
-    if target.backend == "openvino":
+    # The CPU's fused ReLU and OpenVINO's pooling turn NaN into a number; plain layers pass it on.
+    fusable = device.type == "cpu" and not may_overflow(network)
+    if device.type == "cpu" and not fusable:
+        logging.getLogger("objdet").warning(
+            "%s has weights or activations far larger than a sound model's, so objdet runs it on "
+            "plain PyTorch layers, which do not hide an overflow",
+            parts.name,
+        )
+    if fusable and target.backend == "openvino":
         from objdet.runtime.openvino import compile_stages
 
         compile_stages(engine, parts, precision, target.calibration)
         # Its outputs are views of buffers that the next run overwrites.
         engine.lock = threading.Lock()
 
+    probed = {layer for stage in stages_of(network).values() for layer in stage.modules()}
     for layer in network.modules():
         if not isinstance(layer, Layer):
             continue
         own = torch.float32 if layer.precise else dtype
-        fusable = device.type == "cpu" and onednn.supports(own)
-        if fusable and isinstance(layer, Affine) and not layer.exposed:
-            layer.fused = onednn.fuse(layer, own)
-            layer.weight = layer.weight.to("meta")
+        if fusable and isinstance(layer, Affine) and not layer.exposed and onednn.supports(own):
+            _fuse(layer, own, layer in probed)
         _narrow(layer, own)
     if device.type != "cuda":
         return engine
@@ -48,6 +61,13 @@ def build_engine(parts: ModelParts, target: Target) -> Engine:
     from objdet.runtime.cuda import CudaEngine
 
     return CudaEngine(network, parts.spec.preprocess, device, dtype)
+
+
+def _fuse(layer: Affine, dtype: torch.dtype, probed: bool) -> None:
+    """Only a stage's layers are known not to overflow, so any other keeps its plain ReLU."""
+    if probed or layer.activation != "relu":
+        layer.fused = onednn.fuse(layer, dtype)
+        layer.weight = layer.weight.to("meta")
 
 
 def _narrow(layer: nn.Module, dtype: torch.dtype) -> None:

@@ -1,31 +1,77 @@
 """Layers as single oneDNN calls on the CPU: weights packed once; bias, sum and activation fused.
 
-These are the operators that torch.compile emits, without its time to compile.
+These are the operators that torch.compile emits, without its time to compile. They are private to
+PyTorch, so no other module calls them, and this one only after `supports` has tried them.
 """
 
+import logging
+import math
 import platform
+from collections import deque
 from collections.abc import Callable
-from functools import lru_cache
-from typing import cast
+from functools import cache, lru_cache
+from typing import NamedTuple, cast, get_args
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from objdet.nn.layers import LEAKY_SLOPE, Affine, Conv
+from objdet.nn.layers import LEAKY_SLOPE, Activation, Affine, Conv, Linear, nchw
 
 Fused = Callable[[Tensor, Tensor | None], Tensor]
+
+# No layer has been seen to need more. Past it, oneDNN converts a weight on each call.
+_MAX_LAYOUTS = 4
+_RECENT_SHAPES = 16
+_ALIGNMENT = 64
 
 
 def is_x86() -> bool:
     return platform.machine().lower() in ("x86_64", "amd64")
 
 
+@cache
 def supports(dtype: torch.dtype) -> bool:
+    """Whether this CPU and this PyTorch run fused layers in `dtype`, and get them right."""
+    if dtype not in (torch.float32, torch.bfloat16):
+        return False
     if not (is_x86() and torch.backends.mkldnn.is_available()):
         return False
-    if dtype == torch.bfloat16:
-        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
-    return dtype == torch.float32
+    try:
+        # This also respects a cap that ONEDNN_MAX_CPU_ISA sets.
+        if dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+            return False
+        with torch.inference_mode(), torch.autocast("cpu", enabled=False):
+            _try_operators(dtype)
+    except Exception as error:  # A missing operator and a changed one raise different things.
+        logging.getLogger("objdet").warning(
+            "oneDNN's fused layers do not work in torch %s, so objdet uses slower plain ones: %s",
+            torch.__version__,
+            error,
+        )
+        return False
+    return True
+
+
+def _try_operators(dtype: torch.dtype) -> None:
+    """Make each kind of call once, on small integers, whose sums are exact."""
+
+    def integers(*shape: int) -> Tensor:
+        count = torch.Size(shape).numel()
+        return (torch.arange(count, device="cpu") % 7 - 3).view(shape).float()
+
+    maps = integers(1, 4, 3, 3).contiguous(memory_format=torch.channels_last)
+    cases: list[tuple[Affine, Tensor, Tensor | None]] = [
+        (Linear(4, 4, "relu"), integers(2, 4), None),
+        *((Conv(4, 4, 1, activation), maps, None) for activation in get_args(Activation)),
+        *((Conv(4, 4, 1, activation), maps, maps) for activation in ("none", "relu")),
+    ]
+    for layer, x, residual in cases:
+        layer.weight, layer.bias = integers(*layer.weight.shape), integers(4)
+        addend = None if residual is None else residual.to(dtype, copy=True)
+        actual = fuse(layer, dtype)(x.to(dtype), addend)
+        if not torch.allclose(actual.float(), layer(x, residual), rtol=0.01):
+            raise RuntimeError("a test layer gave a wrong answer")
 
 
 def fuse(layer: Affine, dtype: torch.dtype) -> Fused:
@@ -33,21 +79,29 @@ def fuse(layer: Affine, dtype: torch.dtype) -> Fused:
     return _FusedConv(layer, dtype) if isinstance(layer, Conv) else _fused_linear(layer, dtype)
 
 
+class _Geometry(NamedTuple):
+    padding: tuple[int, int]
+    stride: tuple[int, int]
+    dilation: tuple[int, int]
+    groups: int
+
+
 class _FusedConv:
     def __init__(self, layer: Conv, dtype: torch.dtype) -> None:
         self.weight, self.bias = layer.weight, layer.bias.to(dtype)
-        self.geometry = (
-            *((n, n) for n in (layer.padding, layer.stride, layer.dilation)),
-            layer.groups,
-        )
+        padding, stride, dilation = ((n, n) for n in (layer.padding, layer.stride, layer.dilation))
+        self.geometry = _Geometry(padding, stride, dilation, layer.groups)
         self.activation = layer.activation
         self.scalars = [LEAKY_SLOPE] if layer.activation == "leaky_relu" else []
         self.packed: dict[bytes, Tensor] = {}
+        self.recent_shapes: deque[torch.Size] = deque(maxlen=_RECENT_SHAPES)
 
     def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:
         ops = torch.ops.mkldnn
         x = x.contiguous(memory_format=torch.channels_last)
         arguments = (x, self._weight_for(x.shape), self.bias, *self.geometry)
+        if residual is None and self.activation != "leaky_relu" and self._is_churning(x.shape):
+            residual = self._zero_output(x.shape)
         if residual is None:
             output = ops._convolution_pointwise(*arguments, self.activation, self.scalars, "")
         else:
@@ -56,21 +110,54 @@ class _FusedConv:
             output = add_into(residual, *arguments, "add", None, after, [], None)
         return cast(Tensor, output)
 
+    def _is_churning(self, shape: torch.Size) -> bool:
+        """Whether this is yet another new shape, after many."""
+        if shape in self.recent_shapes:
+            return False
+        self.recent_shapes.append(shape)
+        return len(self.recent_shapes) == _RECENT_SHAPES
+
+    def _zero_output(self, shape: torch.Size) -> Tensor:
+        """Zeros to add the result to, which costs 3% but does not fragment the heap.
+
+        glibc frees slivers on both sides of PyTorch's aligned blocks. A new shape's kernel is
+        cached in them, and the block can then never merge or be reused. NumPy's leave no slivers.
+        """
+        (padding, _), (stride, _), (dilation, _), _ = self.geometry
+        reach = dilation * (self.weight.shape[2] - 1) + 1
+        rows, columns = ((side + 2 * padding - reach) // stride + 1 for side in shape[2:])
+        sides = shape[0], rows, columns, len(self.bias)
+        size = math.prod(sides) * self.bias.element_size()
+        block = torch.from_numpy(np.empty(size + _ALIGNMENT, np.uint8))
+        aligned = block.narrow(0, -block.data_ptr() % _ALIGNMENT, size)
+        return nchw(aligned.view(self.bias.dtype).view(sides).zero_())
+
     def _weight_for(self, shape: torch.Size) -> Tensor:
         """oneDNN's layout varies with the input's size, and the wrong one is slow to convert."""
-        known = _layout_of(self.weight.shape, self.bias.dtype, self.geometry, shape)
-        if not known or known[0] not in self.packed:
-            plain = self.weight.to(self.bias.dtype, memory_format=torch.channels_last)
-            packed = torch.ops.mkldnn._reorder_convolution_weight(plain, *self.geometry, shape)
-            known[:] = [torch.ops.mkldnn._get_mkldnn_serialized_md(packed).numpy().tobytes()]
-            self.packed.setdefault(known[0], packed)
-        return self.packed[known[0]]
+        layout = _layout_of(self.weight.shape, self.bias.dtype, self.geometry, shape)
+        if layout not in self.packed:
+            if len(self.packed) >= _MAX_LAYOUTS:
+                return next(iter(self.packed.values()))
+            weight = self.weight.to(self.bias.dtype, memory_format=torch.channels_last)
+            self.packed[layout] = _pack(weight, self.geometry, shape)
+        return self.packed[layout]
+
+
+def _pack(weight: Tensor, geometry: _Geometry, input_shape: torch.Size) -> Tensor:
+    packed: Tensor = torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry, input_shape)
+    return packed
 
 
 @lru_cache(maxsize=8192)
-def _layout_of(*_: object) -> list[bytes]:
-    """A place for one kind of call's layout, which only packing reveals. Like layers share it."""
-    return []
+def _layout_of(
+    weight_shape: torch.Size, dtype: torch.dtype, geometry: _Geometry, input_shape: torch.Size
+) -> bytes:
+    """A name for the weight layout that oneDNN picks for an input. Only packing reveals it."""
+    blank = torch.empty(weight_shape, dtype=dtype, device="cpu", memory_format=torch.channels_last)
+    descriptor = torch.ops.mkldnn._get_mkldnn_serialized_md(_pack(blank, geometry, input_shape))
+    # Its 32-bit fields are padded to 64 bits with garbage, which would make equal layouts differ.
+    words = np.frombuffer(descriptor.numpy(), np.int32, count=len(descriptor) // 4)
+    return words[::2].tobytes()
 
 
 def _fused_linear(layer: Affine, dtype: torch.dtype) -> Fused:

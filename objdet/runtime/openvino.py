@@ -1,6 +1,5 @@
 """Running a network's stages with OpenVINO. Sizes stay dynamic, so no shape needs a compile."""
 
-import ctypes
 import hashlib
 import os
 import sys
@@ -10,6 +9,7 @@ from contextlib import redirect_stdout, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -19,12 +19,13 @@ from objdet.cache import cache_dir
 from objdet.checkpoints.parts import ModelParts
 from objdet.errors import import_extra
 from objdet.nn.layers import Layer, Stage, stages_of
+from objdet.runtime import forking
 from objdet.runtime.calibration import calibration_images, stage_inputs
 from objdet.runtime.engine import Engine
 from objdet.runtime.fingerprint import fingerprint
 
-_OPENMP_PAUSE = getattr(ctypes.pythonapi, "omp_pause_resource_all", None)
-_SOFTLY = 1
+# OpenVINO keeps kernels for each layer and input shape. Its own limit of 5,000 takes gigabytes.
+_CACHED_KERNELS = 512
 
 
 @cache
@@ -37,33 +38,36 @@ def import_quietly(module: str) -> Any:
 class CompiledStage(nn.Module):
     """Stands in for a `Stage`. Its outputs are valid until its next call."""
 
-    def __init__(self, model: Any, bf16: bool) -> None:
+    def __init__(self, model: Any, stage: Stage, precision: str) -> None:
         super().__init__()
+        precise = [layer.precise for layer in stage.modules() if isinstance(layer, Layer)]
+        self.bf16 = precision == "bf16" and not all(precise)
         ov = import_quietly("openvino")
         ports = ov.preprocess.PrePostProcessor(model)
-        for side, ends in ((ports.input, model.inputs), (ports.output, model.outputs)):
+        narrowed = [(ports.input, model.inputs)]
+        # A stage has one precision, but a last layer sums in fp32, and an fp32 output keeps that.
+        if not any(precise):
+            narrowed.append((ports.output, model.outputs))
+        for side, ends in narrowed:
             for index, port in enumerate(ends):
                 # Maps are large, and widening them would be much of their cost.
-                if bf16 and len(port.get_partial_shape()) == 4:
+                if self.bf16 and len(port.get_partial_shape()) == 4:
                     side(index).tensor().set_element_type(ov.Type.bf16)
-        model = ports.build()
-        settings = {
-            "INFERENCE_PRECISION_HINT": "bf16" if bf16 else "f32",
-            "INFERENCE_NUM_THREADS": torch.get_num_threads(),
-            # Processes that each use part of a machine would all pin to the same part.
-            "ENABLE_CPU_PINNING": torch.get_num_threads() == os.cpu_count(),
-        }
-        self.request = ov.Core().compile_model(model, "CPU", settings).create_infer_request()
-        self.input_types = [port.get_element_type() for port in model.inputs]
+        self.model = ports.build()
+        self.input_types = [port.get_element_type() for port in self.model.inputs]
+        self.request = _RUNTIME.compile(self)
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         ov = import_quietly("openvino")
+        if self.request is None:
+            self.request = _RUNTIME.compile(self)
         alive = []
         for index, (x, kind) in enumerate(zip(inputs, self.input_types, strict=True)):
             x = x.bfloat16().view(torch.int16) if kind == ov.Type.bf16 else x.float()
             alive.append(x.contiguous().numpy())
             self.request.set_input_tensor(index, ov.Tensor(alive[-1], ov.Shape([*x.shape]), kind))
-        _rest_openmp()
+        # Idle, they would spin on the cores that OpenVINO needs.
+        forking.stop_openmp_workers()
         self.request.infer(share_outputs=True)
         return tuple(
             torch.from_numpy(output.data.view(np.int16)).view(torch.bfloat16)
@@ -73,10 +77,57 @@ class CompiledStage(nn.Module):
         )
 
 
-def _rest_openmp() -> None:
-    """Stop this thread's PyTorch workers from spinning on the cores that OpenVINO needs."""
-    if _OPENMP_PAUSE is not None:
-        _OPENMP_PAUSE(_SOFTLY)
+class _Runtime:
+    """Compiles stages, and undoes that before a fork, since OpenVINO's threads end no other way.
+
+    A child that inherited them would run on one core, and hang when it drops a model or exits.
+    """
+
+    def __init__(self) -> None:
+        self.stages: WeakSet[CompiledStage] = WeakSet()
+        self.started = False
+        # The process whose threads could not be ended, as the application uses OpenVINO too.
+        self.owner_of_threads: int | None = None
+
+    def compile(self, stage: CompiledStage) -> Any:
+        """A request that runs the stage."""
+        threads = torch.get_num_threads()
+        settings = {
+            "INFERENCE_PRECISION_HINT": "bf16" if stage.bf16 else "f32",
+            "INFERENCE_NUM_THREADS": threads,
+            # Processes that each use part of a machine would all pin to the same part.
+            "ENABLE_CPU_PINNING": threads == os.cpu_count(),
+            "CPU_RUNTIME_CACHE_CAPACITY": _CACHED_KERNELS,
+        }
+        # No streams means the caller's thread. One stream of one thread swallows every error, a
+        # failed allocation included, and leaves the outputs of the call before.
+        core = import_quietly("openvino").Core()
+        _, cores = core.get_property("CPU", "RANGE_FOR_STREAMS")
+        if min(threads, cores) == 1 or self.owner_of_threads not in (None, os.getpid()):
+            settings |= {"NUM_STREAMS": "0", "ENABLE_CPU_PINNING": False}
+        self.stages.add(stage)
+        self.started = True
+        return core.compile_model(stage.model, "CPU", settings).create_infer_request()
+
+    def stop(self) -> None:
+        if not self.started:
+            return
+        self.started = False
+        ov = import_quietly("openvino")
+        # All cores share this flag, which ends the workers when the last core goes, and goes too.
+        flag, core = "FORCE_TBB_TERMINATE", ov.Core()
+        before = core.get_property(flag)
+        core.set_property({flag: True})
+        for stage in self.stages:
+            stage.request = None
+        del core
+        if ov.Core().get_property(flag):
+            ov.Core().set_property({flag: before})
+            self.owner_of_threads = self.owner_of_threads or os.getpid()
+
+
+_RUNTIME = _Runtime()
+forking.before_fork.append(_RUNTIME.stop)
 
 
 def compile_stages(
@@ -98,9 +149,7 @@ def compile_stages(
                 models[name] = _quantise(models[name], samples)
         _write(folder, models)
     for name, stage in stages.items():
-        precise = all(layer.precise for layer in stage.modules() if isinstance(layer, Layer))
-        compiled = CompiledStage(models[name], bf16=precision == "bf16" and not precise)
-        engine.network.set_submodule(name, compiled)
+        engine.network.set_submodule(name, CompiledStage(models[name], stage, precision))
 
 
 def _convert(stage: Stage) -> Any:

@@ -1,0 +1,49 @@
+"""The engine on the CPU, where a process may fork, and where activations share the C heap."""
+
+import ctypes
+import mmap
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from objdet.models.base import Output
+from objdet.runtime.engine import Engine, Input, Settings
+from objdet.runtime.forking import no_fork
+
+# Only glibc has it.
+_MALLOC_TRIM = getattr(ctypes.pythonapi, "malloc_trim", None) if sys.platform == "linux" else None
+_MEMORY_PAGES = Path("/proc/self/statm")
+_MAX_GROWTH_BYTES = 128 * 2**20
+
+
+class CpuEngine(Engine):
+    def submit(self, inputs: Sequence[Input], settings: Settings) -> Callable[[], Output]:
+        with no_fork():
+            wait = super().submit(inputs, settings)
+            _HEAP.trim_if_grown()
+        return wait
+
+
+class _Heap:
+    """Returns free memory to the system, which glibc does not once the heap is fragmented.
+
+    Each new image shape leaves small cached kernels between the large activations, so the next
+    ones no longer fit in the gaps. Trimmed pages are slow to get back, so this waits for growth.
+    """
+
+    def __init__(self) -> None:
+        self.can_trim = _MALLOC_TRIM is not None and _MEMORY_PAGES.exists()
+        # Taken one batch after a trim, so that it includes what a batch needs.
+        self.baseline: int | None = None
+
+    def trim_if_grown(self) -> None:
+        if not (self.can_trim and _MALLOC_TRIM):
+            return
+        resident = int(_MEMORY_PAGES.read_bytes().split()[1]) * mmap.PAGESIZE
+        baseline = self.baseline = min(resident, self.baseline or resident)
+        if resident > baseline + _MAX_GROWTH_BYTES:
+            _MALLOC_TRIM(ctypes.c_size_t(0))
+            self.baseline = None
+
+
+_HEAP = _Heap()
