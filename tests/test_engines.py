@@ -7,6 +7,7 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import objdet
 from objdet.detector import Detector
@@ -185,6 +186,22 @@ def test_an_overflow_in_the_backbone_is_an_error(name, factor, count, backend):
     model = Detector(
         scaled(name, dict.fromkeys(chain[:count], factor)), Target("cpu", "auto", backend)
     )
+    with pytest.raises(objdet.ObjdetError, match="NaN or infinite"):
+        model.predict(PHOTO)
+
+
+@pytest.mark.parametrize("factor, count", [(1e25, 2), (1e6, 9)])
+def test_an_overflow_in_a_network_from_transformers_is_an_error(factor, count, backend, tmp_path):
+    pytest.importorskip("transformers")
+    from tests.transformers_models import SMALL, save_seeded
+
+    save_seeded(SMALL["rt_detr_v2"], tmp_path, PHOTO)
+    weights = load_file(tmp_path / "model.safetensors")
+    convs = sorted(key for key in weights if "backbone" in key and weights[key].ndim == 4)
+    for key in [key for key in convs if "shortcut" not in key][:count]:
+        weights[key] *= factor
+    save_file(weights, tmp_path / "model.safetensors")
+    model = objdet.load(f"hf:{tmp_path}", device="cpu", backend=backend)
     with pytest.raises(objdet.ObjdetError, match="NaN or infinite"):
         model.predict(PHOTO)
 

@@ -90,7 +90,7 @@ class _Probe:
         self.arguments: dict[nn.Module, _Nest] = {}
         self.results: dict[nn.Module, _Nest] = {}
         self.follower: dict[nn.Module, nn.Module] = {}
-        self.largest_activation = 0.0
+        self.magnitudes: dict[nn.Module, float] = {}
         self._last: tuple[nn.Module, Tensor, int] | None = None
 
     def before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -111,7 +111,7 @@ class _Probe:
         if _is_plain(module) or _is_norm(module):
             self._last = module, output, output._version
             # This passes over the NaN made above. An overflow shows first as a huge number.
-            self.largest_activation = max(self.largest_activation, magnitude(output))
+            self.magnitudes[module] = max(self.magnitudes.get(module, 0.0), magnitude(output))
 
     def sole_follower(self, module: nn.Module) -> nn.Module | None:
         follower = self.follower.get(module)
@@ -136,7 +136,7 @@ def adapt(model: nn.Module, run: Callable[[], Tensor], fixed_size: bool) -> None
         swaps |= _own_layer(module, probe, precise=module not in narrow)
     for module in stages:
         stage = _ForeignStage(module, probe.arguments[module], fixed_size)
-        stage.largest_activation = probe.largest_activation
+        stage.largest_activation = max(probe.magnitudes.get(m, 0.0) for m in module.modules())
         swaps[module] = _Splice(stage, probe.results[module])
     for parent in list(model.modules()):
         for name, child in list(parent._modules.items()):

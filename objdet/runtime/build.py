@@ -53,7 +53,8 @@ def build_engine(parts: ModelParts, target: Target) -> Engine:
             continue
         own = torch.float32 if layer.precise else dtype
         if fusable and isinstance(layer, Affine) and not layer.exposed and onednn.supports(own):
-            _fuse(layer, own, layer in probed)
+            layer.fused = onednn.fuse(layer, own, keep_nan=layer not in probed)
+            layer.weight = layer.weight.to("meta")
         _narrow(layer, own)
     if device.type != "cuda":
         return engine
@@ -61,13 +62,6 @@ def build_engine(parts: ModelParts, target: Target) -> Engine:
     from objdet.runtime.cuda import CudaEngine
 
     return CudaEngine(network, parts.spec.preprocess, device, dtype)
-
-
-def _fuse(layer: Affine, dtype: torch.dtype, probed: bool) -> None:
-    """Only a stage's layers are known not to overflow, so any other keeps its plain ReLU."""
-    if probed or layer.activation != "relu":
-        layer.fused = onednn.fuse(layer, dtype)
-        layer.weight = layer.weight.to("meta")
 
 
 def _narrow(layer: nn.Module, dtype: torch.dtype) -> None:

@@ -74,9 +74,19 @@ def _try_operators(dtype: torch.dtype) -> None:
             raise RuntimeError("a test layer gave a wrong answer")
 
 
-def fuse(layer: Affine, dtype: torch.dtype) -> Fused:
-    """The layer's whole forward in `dtype`, from its fp32 tensors."""
-    return _FusedConv(layer, dtype) if isinstance(layer, Conv) else _fused_linear(layer, dtype)
+def fuse(layer: Affine, dtype: torch.dtype, keep_nan: bool = False) -> Fused:
+    """The layer's whole forward in `dtype`, from its fp32 tensors.
+
+    oneDNN's ReLU turns NaN into 0. With `keep_nan`, PyTorch's follows as a pass of its own.
+    """
+    apart = keep_nan and layer.activation == "relu"
+    activation: Activation = "none" if apart else layer.activation
+    fused: Fused = (
+        _FusedConv(layer, dtype, activation)
+        if isinstance(layer, Conv)
+        else _fused_linear(layer, dtype, activation)
+    )
+    return (lambda x, residual: fused(x, residual).relu_()) if apart else fused
 
 
 class _Geometry(NamedTuple):
@@ -87,12 +97,12 @@ class _Geometry(NamedTuple):
 
 
 class _FusedConv:
-    def __init__(self, layer: Conv, dtype: torch.dtype) -> None:
+    def __init__(self, layer: Conv, dtype: torch.dtype, activation: Activation) -> None:
         self.weight, self.bias = layer.weight, layer.bias.to(dtype)
         padding, stride, dilation = ((n, n) for n in (layer.padding, layer.stride, layer.dilation))
         self.geometry = _Geometry(padding, stride, dilation, layer.groups)
-        self.activation = layer.activation
-        self.scalars = [LEAKY_SLOPE] if layer.activation == "leaky_relu" else []
+        self.activation = activation
+        self.scalars = [LEAKY_SLOPE] if activation == "leaky_relu" else []
         self.packed: dict[bytes, Tensor] = {}
         self.recent_shapes: deque[torch.Size] = deque(maxlen=_RECENT_SHAPES)
 
@@ -160,10 +170,10 @@ def _layout_of(
     return words[::2].tobytes()
 
 
-def _fused_linear(layer: Affine, dtype: torch.dtype) -> Fused:
+def _fused_linear(layer: Affine, dtype: torch.dtype, activation: Activation) -> Fused:
     ops = torch.ops.mkldnn
     weight = ops._reorder_linear_weight(layer.weight.to(dtype), 1000)
-    bias, activation = layer.bias.to(dtype), layer.activation
+    bias = layer.bias.to(dtype)
 
     def run(x: Tensor, residual: Tensor | None) -> Tensor:
         assert residual is None

@@ -22,23 +22,21 @@ def may_overflow(network: nn.Module) -> bool:
 
 def _is_sound(stage: Stage) -> bool:
     # Every comparison with NaN is false, so NaN is unsound.
-    weights = (tensor for tensor in stage.buffers() if tensor.is_floating_point())
-    if not all(magnitude(tensor) < _LIMIT for tensor in weights):
+    layers = [module for module in stage.modules() if isinstance(module, Layer)]
+    if not all(magnitude(tensor) < _LIMIT for layer in layers for tensor in layer.buffers()):
         return False
-    known = stage.largest_activation
-    return all(
-        size < _LIMIT for size in (_magnitudes_on_noise(stage) if known is None else [known])
-    )
+    if stage.largest_activation is not None:
+        return stage.largest_activation < _LIMIT
+    return all(largest < _LIMIT for largest in _magnitudes_on_noise(stage, layers))
 
 
-def _magnitudes_on_noise(stage: Stage) -> list[float]:
+def _magnitudes_on_noise(stage: Stage, layers: list[Layer]) -> list[float]:
     """Of each layer's output."""
     magnitudes: list[float] = []
 
     def record(_: nn.Module, __: object, output: Tensor) -> None:
         magnitudes.append(magnitude(output))
 
-    layers = [module for module in stage.modules() if isinstance(module, Layer)]
     hooks = [layer.register_forward_hook(record) for layer in layers]
     generator = torch.Generator().manual_seed(0)
     stage(
