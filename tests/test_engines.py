@@ -263,3 +263,15 @@ def test_many_shapes_give_the_plain_answers_from_few_packed_weights(geometry):
         x = torch.randn(2, 32, 9, width, generator=generator)
         torch.testing.assert_close(fused(x, None), layer(x), rtol=0, atol=1e-3)
     assert len(fused.packed) <= 2
+
+
+def test_a_batch_that_is_too_large_for_memory_is_split():
+    model = tiny_detector("retinanet_resnet50_mmdet")
+    expected = model.predict(PHOTO)
+
+    def exhaust_memory(_, inputs):
+        if len(inputs[0]) > 1:
+            torch.empty(2**60, dtype=torch.uint8)
+
+    model._pipeline.engine.network.register_forward_pre_hook(exhaust_memory)
+    assert_same([expected] * 4, list(model.predict_many([PHOTO] * 4, batch_size=4)))

@@ -2,9 +2,12 @@
 
 import ctypes
 import mmap
+import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
+
+import torch
 
 from objdet.models.base import Output
 from objdet.runtime.engine import Engine, Input, Settings
@@ -14,12 +17,20 @@ from objdet.runtime.forking import no_fork
 _MALLOC_TRIM = getattr(ctypes.pythonapi, "malloc_trim", None) if sys.platform == "linux" else None
 _MEMORY_PAGES = Path("/proc/self/statm")
 _MAX_GROWTH_BYTES = 128 * 2**20
+# PyTorch's words and OpenVINO's.
+_NO_MEMORY = re.compile("can't allocate memory|not enough memory|Failed to allocate|bad_alloc")
 
 
 class CpuEngine(Engine):
     def submit(self, inputs: Sequence[Input], settings: Settings) -> Callable[[], Output]:
         with no_fork():
-            wait = super().submit(inputs, settings)
+            try:
+                wait = super().submit(inputs, settings)
+            except (RuntimeError, MemoryError) as error:
+                # As on a GPU, so that a batch that is too large is split.
+                if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
+                    raise torch.OutOfMemoryError(str(error)) from error
+                raise
             _HEAP.trim_if_grown()
         return wait
 
