@@ -128,9 +128,12 @@ def test_every_route_to_a_zoo_models_files_gives_one_model(name, kind, tmp_path)
     assert len({fingerprint(parts) for parts in found}) == 1
 
 
-def test_a_fine_tune_does_not_take_the_published_settings(tmp_path):
+@pytest.mark.parametrize(("layers", "names"), [(2, ["bolt"]), (3, coco.LABELS)], ids=range(2))
+def test_other_weights_do_not_take_the_published_settings(layers, names, tmp_path):
+    model, settings, *processor = SMALL["rf_detr"]
     save_seeded(SMALL["rf_detr"], tmp_path / "published", PHOTO, coco.LABELS)
-    save_seeded(SMALL["rf_detr"], tmp_path / "mine", PHOTO)
+    other = (model, {**settings, "decoder_layers": layers}, *processor)
+    save_seeded(other, tmp_path / "mine", PHOTO, names)
     alone = shutil.copy(tmp_path / "mine" / "model.safetensors", tmp_path)
     with local_hub(tmp_path) as hub:
         hub.publish({path.name: path.read_bytes() for path in (tmp_path / "published").iterdir()})

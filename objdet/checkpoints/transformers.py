@@ -140,6 +140,25 @@ def _network(files: _Files, config: Any, masks: bool) -> tuple[Any, dict[str, An
     return network, report
 
 
+def _check_fit(name: str, files: _Files, report: dict[str, Any]) -> None:
+    config = files.settings / "config.json"
+    advice = "put the config.json that it was trained with beside it"
+    if misfits := sorted(report["mismatched_keys"]):
+        key, found, expected = misfits[0]
+        raise CheckpointError(
+            f"{key} has the shape {tuple(found)}, but {config} asks for {tuple(expected)}; {advice}"
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise CheckpointError(f"the checkpoint lacks the tensor {missing[0]}")
+    unused = sorted(key for key in report["unexpected_keys"] if "num_batches" not in key)
+    # A deeper model of the same width loads into a shallower one's settings, and answers wrongly.
+    came_alone = files.fetched and files.weights != files.settings
+    if came_alone and (layers := [key for key in unused if re.search(r"layers?\.\d", key)]):
+        raise CheckpointError(f"it has more layers than {config}, such as {layers[0]}; {advice}")
+    if unused:
+        logging.getLogger("objdet").warning("%s does not use the tensors %s", name, unused)
+
+
 def _read(name: str, files: _Files, labels: LabelList | None, is_coco: bool) -> ModelParts:
     from transformers import AutoImageProcessor
 
@@ -153,16 +172,7 @@ def _read(name: str, files: _Files, labels: LabelList | None, is_coco: bool) -> 
         raise CheckpointError(f"{config.model_type} is not a detector that predicts boxes")
     masks = "RfDetrForInstanceSegmentation" in (config.architectures or ())
     network, report = _network(files, config, masks)
-    if misfits := sorted(report["mismatched_keys"]):
-        key, found, expected = misfits[0]
-        raise CheckpointError(
-            f"{key} has the shape {tuple(found)}, but {folder / 'config.json'} asks for "
-            f"{tuple(expected)}; put the config.json that it was trained with beside it"
-        )
-    if missing := sorted(report["missing_keys"]):
-        raise CheckpointError(f"the checkpoint lacks the tensor {missing[0]}")
-    if unused := sorted(key for key in report["unexpected_keys"] if "num_batches" not in key):
-        logging.getLogger("objdet").warning("%s does not use the tensors %s", name, unused)
+    _check_fit(name, files, report)
 
     classes = _classes(
         [config.id2label[index] for index in range(config.num_labels)], labels, is_coco
