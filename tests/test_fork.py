@@ -18,6 +18,7 @@ import numpy as np, torch, objdet
 
 path, backend, photo = sys.argv[1:]
 torch.set_num_threads(2)
+signal.signal(signal.SIGUSR1, lambda *_: None)
 load = lambda: objdet.load(path, device="cpu", precision="fp32", backend=backend)
 expected = np.load(path + ".npy")
 
@@ -30,6 +31,7 @@ def in_child(work):
         work()
         sys.exit()
     assert os.waitpid(child, 0)[1] == 0
+    signal.raise_signal(signal.SIGUSR1)
 """
 
 ANY_TIME = """
@@ -72,7 +74,7 @@ assert not core.get_property("FORCE_TBB_TERMINATE")
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     path, photo = tmp_path_factory.mktemp("fork") / "tiny.safetensors", PHOTOS["landscape.jpg"]
-    model = tiny_detector("retinanet_resnet50_mmdet")
+    model = tiny_detector("mask_rcnn_resnet50_mmdet")
     model.save(path)
     np.save(f"{path}.npy", model.predict(photo).boxes)
 

@@ -1,11 +1,13 @@
 """Running a network's stages with OpenVINO. Sizes stay dynamic, so no shape needs a compile."""
 
+import ctypes
 import hashlib
 import os
 import sys
 import tempfile
 import warnings
-from contextlib import redirect_stdout, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -33,6 +35,24 @@ def import_quietly(module: str) -> Any:
     """OpenVINO and NNCF report their use, unless the module that does so cannot be imported."""
     sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
     return import_extra(module, "openvino", "the OpenVINO backend")
+
+
+@contextmanager
+def _keeping_signal_stack() -> Iterator[None]:
+    """Undo OpenVINO's change of this thread's signal stack.
+
+    Each core installs its own and frees it when it goes. Unless cores go in reverse order, and in
+    the thread that made them, a freed stack stays in use and the next signal crashes the process.
+    """
+    if sys.platform != "linux":
+        yield
+        return
+    stack = ctypes.create_string_buffer(64)  # Room for a stack_t.
+    ctypes.pythonapi.sigaltstack(None, stack)
+    try:
+        yield
+    finally:
+        ctypes.pythonapi.sigaltstack(stack, None)
 
 
 class CompiledStage(nn.Module):
@@ -89,6 +109,7 @@ class _Runtime:
         # The process whose threads could not be ended, as the application uses OpenVINO too.
         self.owner_of_threads: int | None = None
 
+    @_keeping_signal_stack()
     def compile(self, stage: CompiledStage) -> Any:
         """A request that runs the stage."""
         threads = torch.get_num_threads()
@@ -160,6 +181,7 @@ def _convert(stage: Stage) -> Any:
         return import_quietly("openvino").convert_model(stage, example_input=example, input=shapes)
 
 
+@_keeping_signal_stack()
 def _quantise(model: Any, samples: list[list[Tensor]]) -> Any:
     # NNCF shows its progress on standard output, which is for results.
     with redirect_stdout(sys.stderr):
