@@ -5,8 +5,8 @@ import warnings
 import torch
 
 import objdet
-from objdet.manifest import find_model
 from objdet.runtime.openvino import import_quietly
+from objdet.zoo.manifest import find_model
 
 HUB_DETR = "facebook/detr-resnet-50"
 
@@ -49,7 +49,7 @@ def _transformers(name, source, device, exported):
     from transformers import AutoImageProcessor
 
     from objdet.models.transformers import model_class
-    from tests.transformers_models import detections
+    from testkit.transformers_models import detections
 
     model = model_class(masks="seg" in name).from_pretrained(source).to(device)
     processor = AutoImageProcessor.from_pretrained(source)
@@ -60,7 +60,7 @@ def _transformers(name, source, device, exported):
 
 
 def _torchvision(name, weights, device, exported):
-    from tests.torchvision_models import BUILDERS, as_input, rows
+    from testkit.torchvision_models import BUILDERS, as_input, rows
 
     threshold = {"score_thresh" if "retinanet" in name else "box_score_thresh": min_score_of(name)}
     model = BUILDERS[name](weights=None, weights_backbone=None, **threshold).eval()

@@ -21,11 +21,11 @@ from pathlib import Path
 import numpy as np
 
 import objdet
-from objdet import coco
-from objdet.listing import list_images
-from objdet.manifest import DEFAULT_MODEL
+from objdet.files.listing import list_images
+from objdet.results import coco
 from objdet.scoring.sources import find_sources
-from tests.scoring_support import StandIn, box_mask
+from objdet.zoo.manifest import DEFAULT_MODEL
+from testkit.scoring_support import StandIn, box_mask
 
 RATE_IMAGES = 24
 
@@ -113,7 +113,7 @@ def rate(work, photos, model_name):
 
 
 def score_small(folder, output):
-    from tests.seeded_models import tiny_detector
+    from testkit.seeded_models import tiny_detector
 
     objdet.score_folder(tiny_detector("yolact_resnet50"), folder, output, max_detections=5)
 

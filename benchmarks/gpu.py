@@ -23,16 +23,16 @@ import objdet
 from benchmarks import contenders
 from benchmarks.speed import HEADLINE
 from benchmarks.weights import weights_for
-from objdet import coco
-from objdet.manifest import find_model
 from objdet.models.base import select_per_level
 from objdet.ops import Ops
 from objdet.ops.anchors import AnchorGrid, anchors_at
 from objdet.ops.boxes import corners_around
 from objdet.ops.candidates import take_rows
+from objdet.results import coco
 from objdet.runtime.build import plain_engine
-from tests.photo_sizes import photo_sizes
-from tests.seeded_models import PHOTOS
+from objdet.zoo.manifest import find_model
+from testkit.photo_sizes import photo_sizes
+from testkit.seeded_models import PHOTOS
 
 PHOTO = PHOTOS["landscape.jpg"]
 MODELS = [*HEADLINE, "rt_detr_v2_resnet50"]
@@ -53,7 +53,7 @@ def side_by_side(runs, device, repeats):
 def unfused(name, weights, device):
     """objdet's own network, dense, eager and in fp32: YOLACT's original cannot be installed."""
     model = objdet.load(name, weights=weights, device=device, precision="fp32", backend="torch")
-    engine = model._pipeline.engine = plain_engine(model.parts, device)
+    engine = model.pipeline.engine = plain_engine(model.parts, device)
     engine.ops = Ops(static=True)
     return lambda photos: [r.to_dict() for r in model.predict_many(photos, batch_size=len(photos))]
 
@@ -62,7 +62,7 @@ def seeded_detr(folder, device):
     """transformers' pipeline, and a file of the same weights that objdet's own DETR reads."""
     import transformers
 
-    from tests.transformers_models import save_seeded
+    from testkit.transformers_models import save_seeded
 
     recipe = "DetrForObjectDetection", {}, "Detr", {}
     model, processor = save_seeded(recipe, f"{folder}/detr", PHOTO, coco.LABELS)

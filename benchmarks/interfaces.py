@@ -14,7 +14,7 @@ from statistics import median
 from PIL import Image
 
 import objdet
-from tests.seeded_models import PHOTOS
+from testkit.seeded_models import PHOTOS
 
 
 def milliseconds(function, repeats=5):

@@ -9,7 +9,7 @@ import numpy as np
 import objdet
 from benchmarks.speed import peak_megabytes
 from benchmarks.weights import weights_for
-from tests.seeded_models import PHOTOS
+from testkit.seeded_models import PHOTOS
 
 
 def main():

@@ -11,8 +11,8 @@ import numpy as np
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from objdet.coco import CATEGORY_IDS
 from objdet.images import read_image
+from objdet.results.coco import CATEGORY_IDS
 
 # The images are dealt into this many mosaics. The merge's constants were chosen on the first
 # three, so figures are reported on the others.

@@ -12,7 +12,8 @@ import av
 import numpy as np
 from PIL import ExifTags, Image
 
-from objdet import Mask, Result, coco, read_frames, read_image
+from objdet import Mask, Result, read_frames, read_image
+from objdet.results import coco
 from objdet.video import VideoWriter
 
 PHOTO = Path(__file__).parents[1] / "examples" / "coffee.jpg"

@@ -32,7 +32,7 @@ CONTENDERS = {
     "exported peer": ("peer", {"exported": True}),
     "int8": ("ours", {"precision": "int8"}),
 }
-SAMPLES = Path(__file__).parent.parent / "tests" / "reference" / "photos"
+SAMPLES = Path(__file__).parent.parent / "testkit" / "reference" / "photos"
 
 
 def measure(job):

@@ -20,8 +20,8 @@ from PIL import Image
 import objdet
 from benchmarks.mosaic import HELD_OUT, box_ap, build_mosaic
 from objdet import Mask, Result
-from objdet.merging import merge_views
-from objdet.tiling import plan_views
+from objdet.tiling.merge import merge_views
+from objdet.tiling.plan import plan_views
 
 TILE = 640
 PHOTO = Path(__file__).parents[1] / "examples" / "coffee.jpg"
@@ -127,7 +127,7 @@ def merging():
 
 
 def save_inputs(folder, case):
-    from tests.seeded_models import seeded_checkpoint
+    from testkit.seeded_models import seeded_checkpoint
 
     Image.open(PHOTO).resize((12_240, 8170)).save(folder / "huge.jpg")
     return seeded_checkpoint(case, folder)

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import torch
 
-from objdet import coco
-from objdet.manifest import find_model
-from tests.reference.seeded import seeded_state_dict
-from tests.seeded_models import PHOTOS, REFERENCE
+from objdet.results import coco
+from objdet.zoo.manifest import find_model
+from testkit.reference.seeded import seeded_state_dict
+from testkit.seeded_models import PHOTOS, REFERENCE
 
 
 def weights_for(name, folder):
@@ -23,11 +23,11 @@ def weights_for(name, folder):
         return path
     path.parent.mkdir(parents=True, exist_ok=True)
     if entry.spec is None:
-        from tests.transformers_models import save_seeded
+        from testkit.transformers_models import save_seeded
 
         save_seeded(TRANSFORMERS[name], path, PHOTOS["landscape.jpg"], coco.LABELS)
     elif entry.origin == "torchvision":
-        from tests.torchvision_models import seeded
+        from testkit.torchvision_models import seeded
 
         torch.save(seeded(name).state_dict(), path)
     else:
@@ -107,7 +107,7 @@ def _dfine(stem, middle, widths, blocks, layers, levels=3, **settings):
 _B0 = (16, 16), 16, [64, 256, 512, 1024], [1, 1, 2, 1], 3
 _WIDE = [128, 512, 1024, 2048]
 
-# The published architectures, as tests.transformers_models takes them.
+# The published architectures, as testkit.transformers_models takes them.
 TRANSFORMERS = {
     "rf_detr_nano": _rf_detr(384, 2),
     "rf_detr_small": _rf_detr(512, 3),

@@ -9,15 +9,14 @@ from typing import TYPE_CHECKING
 from objdet.errors import CheckpointError, DownloadError, ImageError, ObjdetError
 
 if TYPE_CHECKING:
-    from objdet.detector import Detector
+    from objdet.detector import Detector, load
+    from objdet.evaluation.evaluate import evaluate
     from objdet.images import read_image
-    from objdet.manifest import ModelEntry, list_models
-    from objdet.masks import Mask
     from objdet.results import Box, Detection, Result
-    from objdet.scoring.evaluation import evaluate
+    from objdet.results.masks import Mask
     from objdet.scoring.folder import score_folder
     from objdet.video import read_frames
-    from objdet.zoo import load
+    from objdet.zoo.manifest import ModelEntry, list_models
 
 __version__ = "0.1.0"
 
@@ -45,12 +44,12 @@ _HOMES = {
     "Box": "results",
     "Detection": "results",
     "Detector": "detector",
-    "Mask": "masks",
-    "ModelEntry": "manifest",
+    "Mask": "results",
+    "ModelEntry": "zoo.manifest",
     "Result": "results",
-    "evaluate": "scoring.evaluation",
-    "list_models": "manifest",
-    "load": "zoo",
+    "evaluate": "evaluation.evaluate",
+    "list_models": "zoo.manifest",
+    "load": "detector",
     "read_frames": "video",
     "read_image": "images",
     "score_folder": "scoring.folder",

@@ -1,4 +1,4 @@
-"""The model that `objdet.load` returns."""
+"""`objdet.load`, and the model that it returns."""
 
 import copy
 import os
@@ -11,20 +11,22 @@ import numpy as np
 import torch
 from PIL import Image
 
-from objdet.batching import reorder
 from objdet.checkpoints.parts import ModelParts
+from objdet.checkpoints.resolve import ConfigSource, resolve
 from objdet.checkpoints.saved import save_model
 from objdet.errors import ObjdetError
+from objdet.files.listing import list_images
 from objdet.images import ImageSource, source_path
-from objdet.listing import list_images
+from objdet.labels import LabelSource
 from objdet.options import Classes, choose_classes, choose_thresholds, positive
-from objdet.pipeline import Outcome, Pipeline, own_pixels
 from objdet.results import Result
+from objdet.runtime.batching import reorder
 from objdet.runtime.engine import Settings
 from objdet.runtime.fingerprint import fingerprint
-from objdet.runtime.target import Target
+from objdet.runtime.pipeline import Outcome, Pipeline, own_pixels
+from objdet.runtime.target import Backend, Precision, Target
 from objdet.specs import Thresholds
-from objdet.tiling import check_tile, predict_tiled
+from objdet.tiling.plan import check_tile, predict_tiled
 
 Images = Iterable[ImageSource] | str | os.PathLike[str]
 
@@ -51,10 +53,10 @@ class Detector:
     ) -> None:
         chosen = target.settle(parts.spec)
         self.parts, self.requested = parts, target
-        self._pipeline = Pipeline(parts, chosen)
+        self.pipeline = Pipeline(parts, chosen)
         self.name, self.labels = parts.name, parts.labels
         self.device, self.precision, self.backend = chosen.device, chosen.precision, chosen.backend
-        self.has_masks = self._pipeline.engine.network.has_masks
+        self.has_masks = self.pipeline.engine.network.has_masks
         self.thresholds = thresholds or parts.spec.thresholds
 
     def predict(
@@ -75,8 +77,8 @@ class Detector:
         """
         settings = self._settings(min_score, iou_threshold, max_detections, classes, tile)
         if tile is not None:
-            return self._tiled(image, tile, settings, self._pipeline.engine.batch_size)
-        return self._pipeline.start([self._pipeline.read(image)], settings)()[0]
+            return self._tiled(image, tile, settings, self.pipeline.engine.batch_size)
+        return self.pipeline.start([self.pipeline.read(image)], settings)()[0]
 
     def predict_many(
         self,
@@ -115,10 +117,10 @@ class Detector:
     ) -> Iterator[list[tuple[int, Outcome]]]:
         """Each batch as soon as it ends: positions in `images`, with their results or errors."""
         settings, sources = self._settings(**options), _each(images)
-        default = self._pipeline.engine.batch_size
+        default = self.pipeline.engine.batch_size
         size = default if batch_size is None else positive("batch_size", batch_size)
         if (tile := options.get("tile")) is None:
-            return self._pipeline.batches(sources, settings, size)
+            return self.pipeline.batches(sources, settings, size)
 
         def outcome(source: ImageSource) -> Outcome:
             try:
@@ -146,7 +148,7 @@ class Detector:
         return fingerprint(self.parts)
 
     def __repr__(self) -> str:
-        path = self._pipeline.engine.path
+        path = self.pipeline.engine.path
         return (
             f"Detector({self.name!r}, classes={len(self.labels)}, masks={self.has_masks}, "
             f"device={self.device!r}, precision={self.precision!r}, backend={self.backend!r}"
@@ -182,8 +184,35 @@ class Detector:
                     raise outcome
                 yield outcome
 
-        batches = partial(self._pipeline.batches, settings=settings, batch_size=batch_size)
+        batches = partial(self.pipeline.batches, settings=settings, batch_size=batch_size)
         return predict_tiled(own_pixels(image), tile, predict_tiles, source=source_path(image))
+
+
+def load(
+    model: str | os.PathLike[str],
+    *,
+    weights: str | os.PathLike[str] | None = None,
+    config: ConfigSource | None = None,
+    labels: LabelSource | None = None,
+    image_size: int | None = None,
+    device: str = "auto",
+    precision: Precision = "auto",
+    backend: Backend = "auto",
+    calibration: str | os.PathLike[str] | None = None,
+) -> Detector:
+    """Load a zoo model by name, a checkpoint by path, or `hf:ID_OR_FOLDER`.
+
+    `weights` puts a local file in a zoo architecture, and `config` is a checkpoint's training
+    config: a file, a dict, or "defaults" for a torchvision model built with no other arguments.
+    `labels` is a list of class names, a text file of them, or a COCO annotation file.
+    `image_size` is the side of a square input, or else the shorter side. `precision="int8"` needs
+    `calibration`, a folder of typical images.
+    """
+    target = Target(str(device), precision, backend, calibration)
+    target.settle()  # A missing device is reported before any download.
+    parts = resolve(model, weights=weights, config=config, labels=labels, image_size=image_size)
+    with torch.device("cpu"):  # Whatever default device the application has set.
+        return Detector(parts, target)
 
 
 def _each(images: Images) -> Iterable[ImageSource]:

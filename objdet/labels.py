@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from objdet.errors import ObjdetError
-from objdet.paths import expand_home
-from objdet.textfiles import read_json, read_lines
+from objdet.files.paths import expand_home
+from objdet.files.text import read_json, read_lines
 
 LabelSource: TypeAlias = Sequence[str] | str | PathLike[str]
 

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import objdet
-from objdet.batching import group
-from tests.parity import assert_same
-from tests.seeded_models import PHOTOS, REFERENCE, tiny_detector, tiny_model
+from objdet.runtime.batching import group
+from testkit.parity import assert_same
+from testkit.seeded_models import PHOTOS, REFERENCE, tiny_detector, tiny_model
 
 PHOTO = PHOTOS["landscape.jpg"]
 
@@ -24,13 +24,13 @@ def model():
 
 @pytest.fixture
 def batch_sizes(model, monkeypatch):
-    sizes, submit = [], model._pipeline.engine.submit
+    sizes, submit = [], model.pipeline.engine.submit
 
     def counting(inputs, settings):
         sizes.append(len(inputs))
         return submit(inputs, settings)
 
-    monkeypatch.setattr(model._pipeline.engine, "submit", counting)
+    monkeypatch.setattr(model.pipeline.engine, "submit", counting)
     return sizes
 
 
@@ -183,14 +183,14 @@ def test_many_refuses_one_image(model, one):
 
 
 def test_the_batch_halves_when_memory_runs_out(model, batch_sizes, monkeypatch):
-    submit = model._pipeline.engine.submit
+    submit = model.pipeline.engine.submit
 
     def cramped(inputs, settings):
         if len(inputs) > 2:
             raise torch.OutOfMemoryError
         return submit(inputs, settings)
 
-    monkeypatch.setattr(model._pipeline.engine, "submit", cramped)
+    monkeypatch.setattr(model.pipeline.engine, "submit", cramped)
     assert len(list(model.predict_many([PHOTO] * 10, batch_size=8))) == 10
     assert batch_sizes == [2] * 5
 

@@ -8,18 +8,17 @@ import shutil
 import subprocess
 import sys
 from importlib.util import find_spec
-from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from objdet.checkpoints.download import cache_path
-from objdet.manifest import find_model
-from tests.seeded_models import PHOTOS, REFERENCE, seeded_checkpoint
-from tests.test_published_weights import published
+from objdet.zoo.download import cache_path
+from objdet.zoo.manifest import find_model
+from testkit.seeded_models import PHOTOS, REFERENCE, seeded_checkpoint
+from tests.folders import ROOT
+from tests.zoo.test_published_weights import published
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 NO_EXTRA = re.compile(r"needs the '\w+' extra|No module named 'supervision'")
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from objdet import ObjdetError
+from objdet.files.text import read_json, read_lines
 from objdet.labels import read_label_list, read_labels
-from objdet.textfiles import read_json, read_lines
 
 NAMES = ("écrou", "wood screw", "垫圈")
 CATEGORIES = [{"id": 7, "name": NAMES[2]}, {"id": 1, "name": NAMES[0]}, {"id": 3, "name": NAMES[1]}]

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Self
 
-from objdet import coco
 from objdet.errors import CheckpointError
 from objdet.labels import LabelList
-from objdet.manifest import ModelEntry
+from objdet.results import coco
 from objdet.specs import ModelSpec, Origin, RetinaNet
+from objdet.zoo.manifest import ModelEntry
 
 _BACKGROUND_NAMES = ("background", "bg")
 _UNUSED_NAME = "N/A"  # In the lists of 91 names that go with torchvision and DETR.

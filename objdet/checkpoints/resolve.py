@@ -14,14 +14,12 @@ from typing import Any
 import torch
 from pydantic import ValidationError
 
-from objdet import coco
-from objdet.checkpoints import download
+from objdet.checkpoints.containers.reading import Checkpoint, read_checkpoint
 from objdet.checkpoints.convert import convert, count_classes
 from objdet.checkpoints.naming import Classes, own_classes, published_classes, renamed
 from objdet.checkpoints.origins.dispatch import own_recipe, zoo_recipe
 from objdet.checkpoints.origins.recipe import Hints, Recipe, Sources, entry_spec
 from objdet.checkpoints.parts import ModelParts
-from objdet.checkpoints.reading import Checkpoint, read_checkpoint
 from objdet.checkpoints.recognition import ORIGIN_NAMES, recognise
 from objdet.checkpoints.resizing import check_image_size, with_image_size
 from objdet.checkpoints.saved import is_saved_model, read_saved_model
@@ -29,10 +27,12 @@ from objdet.checkpoints.settings import Config, first_problem, plain_settings
 from objdet.checkpoints.summary import summarise
 from objdet.checkpoints.transformers import is_transformers_model, resolve_transformers
 from objdet.errors import CheckpointError, ObjdetError
+from objdet.files.paths import expand_home
 from objdet.labels import LabelList, LabelSource, read_label_list
-from objdet.manifest import ModelEntry, find_model, list_models
-from objdet.paths import expand_home
+from objdet.results import coco
 from objdet.specs import Origin
+from objdet.zoo import download
+from objdet.zoo.manifest import ModelEntry, find_model, list_models
 
 PathName = str | PathLike[str]
 ConfigSource = PathName | Mapping[str, Any]

@@ -9,13 +9,13 @@ from os import PathLike
 import torch
 from pydantic import ValidationError
 
-from objdet.checkpoints.atomic import replacing
+from objdet.checkpoints.containers.reading import SAVED_KEY, Checkpoint
 from objdet.checkpoints.convert import check_weights
 from objdet.checkpoints.parts import ModelParts
-from objdet.checkpoints.reading import SAVED_KEY, Checkpoint
 from objdet.checkpoints.settings import first_problem
 from objdet.errors import CheckpointError, ObjdetError
-from objdet.paths import expand_home
+from objdet.files.atomic import replacing
+from objdet.files.paths import expand_home
 from objdet.specs import ModelSpec, Spec
 
 FORMAT_VERSION = 1

@@ -11,8 +11,8 @@ from typing import Any, NoReturn, TypeAlias, TypeVar, cast
 from pydantic import ValidationError
 
 from objdet.errors import CheckpointError
+from objdet.files.text import read_json, read_text
 from objdet.specs import Thresholds
-from objdet.textfiles import read_json, read_text
 
 LARGEST_CONFIG = 1_000_000
 

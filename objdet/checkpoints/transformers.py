@@ -11,18 +11,19 @@ from typing import Any
 
 import torch
 
-from objdet import coco, specs
-from objdet.checkpoints import download
+from objdet import specs
+from objdet.checkpoints.containers.reading import read_checkpoint
 from objdet.checkpoints.naming import renamed
 from objdet.checkpoints.parts import ModelParts
-from objdet.checkpoints.reading import read_checkpoint
 from objdet.checkpoints.resizing import check_image_size, with_image_size
-from objdet.checkpoints.verification import check_kind
 from objdet.errors import CheckpointError, ObjdetError, first_line
+from objdet.files.paths import expand_home
 from objdet.labels import LabelList, LabelSource, read_label_list
-from objdet.manifest import SETTINGS_FILES, ModelEntry, find_model, list_models
 from objdet.models.transformers import build_config, model_class
-from objdet.paths import expand_home
+from objdet.results import coco
+from objdet.zoo import download
+from objdet.zoo.manifest import SETTINGS_FILES, ModelEntry, find_model, list_models
+from objdet.zoo.verification import check_kind
 
 PREFIX = "hf:"
 

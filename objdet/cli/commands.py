@@ -192,8 +192,8 @@ def download(
     ] = None,
 ) -> None:
     """Fetch weights for use offline, and print where they are."""
-    from objdet.checkpoints.download import fetch
-    from objdet.manifest import DEFAULT_MODEL, find_model
+    from objdet.zoo.download import fetch
+    from objdet.zoo.manifest import DEFAULT_MODEL, find_model
 
     for entry in [find_model(name) for name in names or [DEFAULT_MODEL]]:
         print(fetch(entry))

@@ -89,7 +89,7 @@ Overwrite = Annotated[bool, Option("--overwrite", help="Discard what the output 
 
 def loader(model: str | None, **options: Any) -> Callable[[], "Detector"]:
     """A function that loads the model, for a command to call once its other input has passed."""
-    from objdet.manifest import DEFAULT_MODEL, find_model
+    from objdet.zoo.manifest import DEFAULT_MODEL, find_model
 
     name = DEFAULT_MODEL if model is None else model
     # A misspelt zoo name is refused here, seconds before torch would have been imported.

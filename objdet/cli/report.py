@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from objdet.scoring.evaluation import Evaluation
+    from objdet.evaluation.evaluate import Evaluation
     from objdet.scoring.summary import Summary
 
 _FAILURES_SHOWN = 20

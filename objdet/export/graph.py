@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from objdet import specs
-from objdet.checkpoints.atomic import replacing
 from objdet.checkpoints.parts import ModelParts
 from objdet.detector import Detector
 from objdet.errors import ObjdetError, import_extra
 from objdet.export.operators import OPSET, onnx_ops
+from objdet.files.atomic import replacing
 from objdet.models.base import Request
 from objdet.ops.resize import resized_size
 from objdet.options import choose_thresholds

@@ -8,10 +8,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from objdet.masks import Mask
 from objdet.ops import Ops
 from objdet.ops.anchors import Grid
 from objdet.ops.candidates import Picks
+from objdet.results.masks import Mask
 from objdet.specs import ModelSpec
 
 Floats = NDArray[np.float32]

@@ -5,8 +5,8 @@ from torch import Tensor, nn
 
 from objdet import specs
 from objdet.models.base import Network, Output, Request, peak_of
+from objdet.nn.backbones.resnet import ResNet
 from objdet.nn.layers import Conv, Layer, LayerNorm, Linear, Stage, nchw, nhwc
-from objdet.nn.resnet import ResNet
 from objdet.nn.transformer import Block, sine_positions
 from objdet.ops import Ops
 from objdet.ops.boxes import corners_around

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor, nn
 
 from objdet import specs
-from objdet.masks import Mask
 from objdet.models.base import Floats, Network, Output, Request, peak_of, select_per_level
+from objdet.nn.backbones.resnet import ResNet
 from objdet.nn.fpn import FPN
 from objdet.nn.layers import Conv, Deconv, Linear, MapLinear, Stage, conv_stack, nchw, nhwc
-from objdet.nn.resnet import ResNet
 from objdet.nn.tower import by_anchor
 from objdet.ops import Ops
 from objdet.ops.anchors import AnchorGrid
 from objdet.ops.candidates import EMPTY, Candidates, take_rows
 from objdet.ops.select import no_floor
+from objdet.results.masks import Mask
 
 # Bounds the mask head's memory, however many detections are asked for.
 _MASKS_AT_ONCE = 50

@@ -4,9 +4,9 @@ from torch import Tensor
 
 from objdet import specs
 from objdet.models.base import Network, Output, Request, peak_of, select_per_level
+from objdet.nn.backbones.resnet import ResNet
 from objdet.nn.fpn import FPN
 from objdet.nn.layers import Conv, Stage, conv_stack, nchw, nhwc
-from objdet.nn.resnet import ResNet
 from objdet.nn.tower import Tower, by_anchor
 from objdet.ops import Ops
 from objdet.ops.anchors import AnchorGrid

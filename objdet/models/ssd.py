@@ -6,9 +6,9 @@ from torch import Tensor, nn
 
 from objdet import specs
 from objdet.models.base import Network, Output, Request, peak_of, select_per_level
+from objdet.nn.backbones.vgg import SsdVgg
 from objdet.nn.layers import Conv, Stage, nchw, nhwc
 from objdet.nn.tower import by_anchor
-from objdet.nn.vgg import SsdVgg
 from objdet.ops import Ops
 from objdet.ops.anchors import AnchorGrid
 from objdet.ops.candidates import take_rows

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from objdet import specs
 from objdet.errors import CheckpointError, ObjdetError, first_line, import_extra
-from objdet.masks import Mask
 from objdet.models.base import Floats, Network, Output, Request, peak_of, whole_image_mask
 from objdet.models.detr import best_class_per_query, query_boxes
 from objdet.nn.foreign import adapt
@@ -19,6 +18,7 @@ from objdet.nn.layers import nchw
 from objdet.ops import Ops
 from objdet.ops.candidates import take_rows
 from objdet.ops.resize import padded_size, resized_size
+from objdet.results.masks import Mask
 
 _PROBE_SIDE = 512
 _JUST_ABOVE_ZERO = 1e-30

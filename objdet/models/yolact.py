@@ -9,16 +9,16 @@ from torch.nn import functional as F
 
 from objdet import specs
 from objdet.errors import ObjdetError
-from objdet.masks import Mask
 from objdet.models.base import Floats, Network, Output, Request, peak_of, whole_image_mask
-from objdet.nn.darknet import Darknet53
+from objdet.nn.backbones.darknet import Darknet53
+from objdet.nn.backbones.resnet import ResNet
 from objdet.nn.fpn import FPN
 from objdet.nn.layers import Conv, Stage, conv_stack, nchw, nhwc
-from objdet.nn.resnet import ResNet
 from objdet.nn.tower import Tower, by_anchor
 from objdet.ops import Ops
 from objdet.ops.anchors import AnchorGrid
 from objdet.ops.candidates import EMPTY, Candidates
+from objdet.results.masks import Mask
 
 # A prototype depends on cells of the finest level up to this far away.
 _PROTOTYPE_REACH = 4

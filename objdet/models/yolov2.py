@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from objdet import specs
 from objdet.errors import ObjdetError
 from objdet.models.base import Network, Output, Request, peak_of
-from objdet.nn.darknet import Darknet19, unit
+from objdet.nn.backbones.darknet import Darknet19, unit
 from objdet.nn.layers import Conv, Stage, nchw, nhwc
 from objdet.nn.tower import by_anchor
 from objdet.ops import Ops

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 from PyInstaller.utils.hooks import collect_data_files, collect_submodules
 
-from objdet.manifest import manifest_path
+from objdet.zoo.manifest import manifest_path
 
 # Extras are imported by name. Those that are installed go in, unless `--exclude-module` names them.
 _EXTRAS = ["av", "nncf", "onnxscript", "openvino", "pillow_heif", "supervision", "transformers"]

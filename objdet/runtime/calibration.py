@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from objdet.errors import ObjdetError
+from objdet.files.listing import list_images
 from objdet.images import read_image
-from objdet.listing import list_images
 from objdet.nn.layers import Stage, stages_of
 from objdet.runtime.engine import Engine, Settings
 from objdet.specs import Thresholds

@@ -17,9 +17,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from objdet.cache import cache_dir
 from objdet.checkpoints.parts import ModelParts
 from objdet.errors import import_extra
+from objdet.files.cache import cache_dir
 from objdet.nn.layers import Layer, Stage, stages_of
 from objdet.runtime import forking
 from objdet.runtime.calibration import calibration_images, stage_inputs
@@ -217,6 +217,6 @@ def _write(folder: Path, models: dict[str, Any]) -> None:
 def _code_digest() -> str:
     """A converted model is stale once the code that was traced has changed."""
     package = Path(__file__).parent.parent
-    sources = [path for part in ("models", "nn", "ops") for path in (package / part).glob("*.py")]
+    sources = [path for part in ("models", "nn", "ops") for path in (package / part).rglob("*.py")]
     sources += [Path(__file__), Path(__file__).with_name("calibration.py")]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources))).hexdigest()

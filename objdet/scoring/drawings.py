@@ -7,8 +7,8 @@ from functools import cache
 from pathlib import Path
 
 from objdet.errors import ObjdetError
+from objdet.files.listing import suffix_of
 from objdet.images import Frame, read_pages
-from objdet.listing import suffix_of
 from objdet.results import Result
 from objdet.scoring.mirror import LEDGER, Mirror
 from objdet.scoring.rows import Row, encode_row

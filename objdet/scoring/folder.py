@@ -9,9 +9,9 @@ from functools import partial
 from typing import BinaryIO, Unpack
 
 from objdet.errors import ObjdetError, import_extra
+from objdet.files.paths import expand_home
 from objdet.images import count_pages
 from objdet.options import positive
-from objdet.paths import expand_home
 from objdet.scoring.drawings import Drawings, without_drawings
 from objdet.scoring.files import check_not_input
 from objdet.scoring.journal import Journal

@@ -10,8 +10,8 @@ from typing import Any, TextIO, TypeAlias
 
 from pycocotools import mask as coco_mask  # type: ignore[import-untyped]
 
-from objdet import coco
 from objdet.errors import ObjdetError, import_extra
+from objdet.results import coco
 from objdet.scoring.image_ids import assign_ids, written_ids
 from objdet.scoring.rows import Row
 

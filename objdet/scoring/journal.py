@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
 
-from objdet.checkpoints.atomic import remove_partials, replacing
 from objdet.errors import ObjdetError
+from objdet.files.atomic import remove_partials, replacing
 from objdet.scoring.files import append, sync, whole_digest
 from objdet.scoring.formats import FORMAT_VERSION, writer_for
 from objdet.scoring.locking import lock_output

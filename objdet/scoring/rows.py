@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
 
-from objdet import batching
 from objdet.errors import ObjdetError
 from objdet.images import Frame
 from objdet.options import choose_classes
 from objdet.results import Result
+from objdet.runtime import batching
 from objdet.scoring.stamps import Stamp, take_stamp
 
 if TYPE_CHECKING:

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import TypeAlias
 
 from objdet.errors import ObjdetError
-from objdet.listing import IMAGE_SUFFIXES, OtherFile, list_images, suffix_of
-from objdet.paths import expand_home
-from objdet.textfiles import read_lines
+from objdet.files.listing import IMAGE_SUFFIXES, OtherFile, list_images, suffix_of
+from objdet.files.paths import expand_home
+from objdet.files.text import read_lines
 from objdet.video import VIDEO_SUFFIXES, looks_like_video
 
 StrPath: TypeAlias = str | os.PathLike[str]

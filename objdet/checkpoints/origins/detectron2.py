@@ -4,12 +4,13 @@ import os
 from dataclasses import replace
 from typing import Any
 
+from objdet.checkpoints.containers.reading import Checkpoint
+from objdet.checkpoints.containers.unpickling import fields
 from objdet.checkpoints.origins.agreement import require_agreement
 from objdet.checkpoints.origins.detectron2_buffers import check_buffers
 from objdet.checkpoints.origins.detectron2_config import configs_beside, load_config
 from objdet.checkpoints.origins.recipe import Hints, Recipe, Sources, config_source
 from objdet.checkpoints.origins.shapes import RESNET_BLOCKS
-from objdet.checkpoints.reading import Checkpoint
 from objdet.checkpoints.resizing import LARGEST
 from objdet.checkpoints.settings import (
     Config,
@@ -26,7 +27,6 @@ from objdet.checkpoints.settings import (
     three,
     thresholds,
 )
-from objdet.checkpoints.unpickling import fields
 from objdet.errors import CheckpointError
 from objdet.specs import (
     RCNN,

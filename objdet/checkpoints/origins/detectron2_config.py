@@ -5,11 +5,11 @@ import re
 from pathlib import Path
 from typing import Any
 
-from objdet.checkpoints.formats import file_format
-from objdet.checkpoints.reading import read_pickled
+from objdet.checkpoints.containers.reading import read_pickled
+from objdet.checkpoints.containers.unpickling import StandIn, fields
 from objdet.checkpoints.settings import Config, check_config_size, files_beside, read_config
-from objdet.checkpoints.unpickling import StandIn, fields
 from objdet.errors import CheckpointError, ObjdetError
+from objdet.files.formats import file_format
 
 # The one piece of Python in upstream's configs: Base-RetinaNet.yaml's anchor sizes.
 _RETINANET_SIZES = "[[x,x*2**(1.0/3),x*2**(2.0/3)]forxin[32,64,128,256,512]]"

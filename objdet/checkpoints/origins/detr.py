@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from objdet.checkpoints.containers.reading import Checkpoint
 from objdet.checkpoints.origins.recipe import Hints, Recipe
-from objdet.checkpoints.reading import Checkpoint
 from objdet.checkpoints.settings import Section, files_beside, read_json_settings
 from objdet.errors import CheckpointError
 from objdet.specs import Detr, Fit, Preprocess

@@ -1,11 +1,11 @@
 """Handing a user's file to its origin's module."""
 
+from objdet.checkpoints.containers.reading import Checkpoint
 from objdet.checkpoints.origins import detectron2, detr, mmdetection, rtodlab, torchvision, yolact
 from objdet.checkpoints.origins.recipe import Hints, Recipe, Sources, entry_spec
-from objdet.checkpoints.reading import Checkpoint
 from objdet.errors import CheckpointError
-from objdet.manifest import ModelEntry
 from objdet.specs import Origin
+from objdet.zoo.manifest import ModelEntry
 
 _READERS = {
     "detectron2": detectron2.read,

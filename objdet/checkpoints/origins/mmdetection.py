@@ -5,16 +5,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from objdet.checkpoints.containers.reading import Checkpoint
+from objdet.checkpoints.containers.unpickling import fields
 from objdet.checkpoints.origins import mmdetection_networks as networks
 from objdet.checkpoints.origins import mmdetection_parts as parts
 from objdet.checkpoints.origins.agreement import require_agreement
 from objdet.checkpoints.origins.mmdetection_config import parse_config
 from objdet.checkpoints.origins.mmdetection_pipeline import read_dataset
 from objdet.checkpoints.origins.recipe import Hints, Recipe, Sources
-from objdet.checkpoints.reading import Checkpoint
 from objdet.checkpoints.recognition import MMDETECTION_1
 from objdet.checkpoints.settings import Section, count, files_beside, read_config, text
-from objdet.checkpoints.unpickling import fields
 from objdet.errors import CheckpointError
 from objdet.specs import RCNN, SSD, ModelSpec, RetinaNet, Stretch
 

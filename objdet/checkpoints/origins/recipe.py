@@ -6,8 +6,8 @@ from typing import Self
 
 from objdet.checkpoints.settings import Config
 from objdet.errors import CheckpointError
-from objdet.manifest import ModelEntry, find_model
 from objdet.specs import ModelSpec
+from objdet.zoo.manifest import ModelEntry, find_model
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,11 @@
 """RT-ODLab's YOLOv2 files, whose training arguments hold the input size."""
 
+from objdet.checkpoints.containers.reading import Checkpoint
+from objdet.checkpoints.containers.unpickling import fields
 from objdet.checkpoints.origins.agreement import require_agreement
 from objdet.checkpoints.origins.recipe import Hints, Recipe, Sources, over_defaults, zoo_spec
-from objdet.checkpoints.reading import Checkpoint
 from objdet.checkpoints.resizing import input_side, with_image_size
 from objdet.checkpoints.settings import Section, list_of, positive, read_json_settings
-from objdet.checkpoints.unpickling import fields
 from objdet.errors import CheckpointError
 from objdet.specs import YoloV2
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
+from objdet.checkpoints.containers.reading import Checkpoint
 from objdet.checkpoints.origins.recipe import Hints, Recipe, Sources, over_defaults, zoo_spec
 from objdet.checkpoints.origins.shapes import checked_anchors, count_layers, resnet, shape
-from objdet.checkpoints.reading import Checkpoint
 from objdet.checkpoints.resizing import LARGEST, input_side
 from objdet.checkpoints.settings import (
     Section,

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
+from objdet.checkpoints.containers.reading import Checkpoint
 from objdet.checkpoints.origins.agreement import require_agreement
 from objdet.checkpoints.origins.recipe import Hints, Recipe, Sources, over_defaults, zoo_spec
 from objdet.checkpoints.origins.shapes import checked_anchors, resnet, shape
-from objdet.checkpoints.reading import Checkpoint
 from objdet.checkpoints.resizing import input_side, with_image_size
 from objdet.checkpoints.settings import (
     Section,

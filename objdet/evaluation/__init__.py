@@ -1,0 +1,1 @@
+"""Measuring a model, or a results file, against annotations."""

@@ -1,0 +1,1 @@
+"""Plumbing for files: paths, the cache, text, folders and atomic writes."""

@@ -1,0 +1,201 @@
+"""From image sources to results: read, resize, run, map back."""
+
+import logging
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from objdet.checkpoints.parts import ModelParts
+from objdet.errors import ObjdetError
+from objdet.images import ImageSource, read_image, source_path
+from objdet.models.base import Output
+from objdet.ops.resize import Size, padded_size
+from objdet.results import Result
+from objdet.runtime.batching import finished, group, in_order, until_failure
+from objdet.runtime.build import build_engine, plain_engine
+from objdet.runtime.engine import Engine, Input, Settings
+from objdet.runtime.target import Target
+
+Outcome = Result | ObjdetError
+
+# How many batches' worth of images may pass while one waits for others of its shape.
+_WINDOW = 4
+_MAX_READERS = 8
+# How many batches may be queued on a GPU while an earlier one is handed out.
+_BATCHES_AHEAD = 2
+
+
+@dataclass(frozen=True)
+class Photo:
+    """`kept` holds the pixels for drawing, where there is no path to read them from again."""
+
+    input: Input
+    width: int
+    height: int
+    path: str | None
+    kept: NDArray[np.uint8] | None
+
+
+_Read = tuple[int, Photo | ObjdetError]
+Batch = list[tuple[int, Outcome]]
+
+
+def own_pixels(source: ImageSource) -> NDArray[np.uint8]:
+    """The image, in memory that the caller cannot change afterwards."""
+    pixels = read_image(source)
+    return pixels.copy() if isinstance(source, np.ndarray | torch.Tensor) else pixels
+
+
+class Pipeline:
+    def __init__(self, parts: ModelParts, target: Target) -> None:
+        self.parts, self.target = parts, target
+        self.engine = build_engine(parts, target)
+
+    def read(self, source: ImageSource) -> Photo:
+        pixels, path = own_pixels(source), source_path(source)
+        height, width = pixels.shape[:2]
+        return Photo(self.engine.prepare(pixels), width, height, path, None if path else pixels)
+
+    def start(self, photos: Sequence[Photo], settings: Settings) -> Callable[[], list[Result]]:
+        """Start photos of one padded size; the function returned waits for their results."""
+        inputs = [photo.input for photo in photos]
+        wait = self.engine.submit(inputs, settings)
+
+        def finish() -> list[Result]:
+            output = wait()
+            if not math.isfinite(output.peak) and self.target.precision != "fp32":
+                output = self._wide_engine.submit(inputs, settings)()
+            if not math.isfinite(output.peak):
+                raise ObjdetError(
+                    f"{self.parts.name} computes NaN or infinite values even in fp32: "
+                    "its weights are damaged or do not suit its pre-processing"
+                )
+            return [self._result(output, *pair, settings) for pair in enumerate(photos)]
+
+        return finish
+
+    def batches(
+        self, sources: Iterable[ImageSource], settings: Settings, batch_size: int
+    ) -> Iterator[Batch]:
+        """Each batch's positions and outcomes, as it ends."""
+        asynchronous = self.engine.asynchronous
+        readers = min(_MAX_READERS, os.cpu_count() or 1) if asynchronous else 2
+        reading = ThreadPoolExecutor(readers, thread_name_prefix="objdet-read")
+        finishing = ThreadPoolExecutor(1, thread_name_prefix="objdet-results")
+        failures: list[Exception] = []
+        try:
+            numbered = enumerate(until_failure(sources, failures))
+            reads = (self._read_soon(reading, *pair) for pair in numbered)
+            photos = in_order(reads, ahead=2 * readers if asynchronous else readers)
+            groups = group(photos, self._shape, batch_size, _WINDOW * batch_size)
+            started = self._start_each(groups, settings, batch_size)
+            if asynchronous:
+                # This thread only feeds the device; another waits for it and builds the results.
+                ends = (finishing.submit(_with_masks_encoded, finish) for finish in started)
+                yield from in_order(ends, ahead=_BATCHES_AHEAD)
+            else:
+                yield from (finish() for finish in started)
+        finally:
+            for pool in (reading, finishing):
+                pool.shutdown(wait=False, cancel_futures=True)
+        if failures:
+            raise failures[0]
+
+    def _start_each(
+        self, groups: Iterable[list[_Read]], settings: Settings, size: int
+    ) -> Iterator[Callable[[], Batch]]:
+        """Start the groups in batches of `size`, which halves when memory runs out."""
+        for reads in groups:
+            errors: Batch = [(at, read) for at, read in reads if isinstance(read, ObjdetError)]
+            if errors:
+                yield errors.copy
+            photos = [(at, read) for at, read in reads if isinstance(read, Photo)]
+            while photos:
+                alone = len(photos) < size and self.engine.splits_unfilled_batches
+                positions, part = zip(*photos[: 1 if alone else size], strict=True)
+                try:
+                    finish = self.start(part, settings)
+                except torch.OutOfMemoryError:
+                    if len(part) == 1:
+                        raise
+                    size = len(part) // 2
+                    continue
+                photos = photos[len(part) :]
+                yield partial(_numbered, positions, finish)
+
+    def _read_soon(
+        self, pool: ThreadPoolExecutor, position: int, source: ImageSource
+    ) -> Future[_Read]:
+        def read() -> _Read:
+            try:
+                return position, self.read(source)
+            except ObjdetError as error:
+                return position, error
+
+        # Whoever made an array or a file may reuse or close it once the next image is asked for.
+        is_lasting = isinstance(source, str | bytes | os.PathLike)
+        return pool.submit(read) if is_lasting else finished(read())
+
+    def _shape(self, read: _Read) -> Size | None:
+        """Extra padding changes detections, so only equal padded sizes share a batch."""
+        photo = read[1]
+        return padded_size(self.engine.spec, photo.input.size) if isinstance(photo, Photo) else None
+
+    @cached_property
+    def _wide_engine(self) -> Engine:
+        logging.getLogger("objdet").warning(
+            "%s overflowed in %s, so such images are run again in fp32, which is slower; "
+            'if most are, load it with precision="fp32"',
+            self.parts.name, self.target.precision,
+        )  # fmt: skip
+        return plain_engine(self.parts, self.target.device)
+
+    def _result(self, output: Output, index: int, photo: Photo, settings: Settings) -> Result:
+        width, height = photo.width, photo.height
+        resized_height, resized_width = photo.input.size
+        scale = np.array([width / resized_width, height / resized_height] * 2, np.float32)
+        placed = output.boxes.numpy()[index] * scale
+        boxes = placed.clip(0, np.array([width, height] * 2, np.float32))
+        scores = output.scores.numpy()[index]
+        keep = scores > settings.thresholds.min_score
+        if self.parts.spec.drop_empty:
+            keep &= (boxes[:, 2:] > boxes[:, :2]).all(1)
+
+        masks = mask_scores = None
+        if output.masks is not None:
+            grids, place = output.masks.numpy()[index], self.engine.network.place_mask
+            masks = [place(grids[slot], placed[slot], width, height) for slot in keep.nonzero()[0]]
+        if output.mask_scores is not None:
+            mask_scores = output.mask_scores.numpy()[index][keep]
+        return Result(
+            boxes[keep],
+            scores[keep],
+            output.classes.numpy()[index][keep],
+            labels=self.parts.labels,
+            width=width,
+            height=height,
+            source=photo.path,
+            masks=masks,
+            mask_scores=mask_scores,
+            pixels=photo.kept,
+        )
+
+
+def _numbered(positions: Sequence[int], finish: Callable[[], list[Result]]) -> Batch:
+    return list(zip(positions, finish(), strict=True))
+
+
+def _with_masks_encoded(finish: Callable[[], Batch]) -> Batch:
+    batch = finish()
+    for _, outcome in batch:
+        if isinstance(outcome, Result):
+            for mask in outcome.masks or ():
+                _ = mask.area  # A mask's first use turns its grid into run lengths.
+    return batch

@@ -1,0 +1,1 @@
+"""Huge images: planning tiles, and merging what is found in them."""
