@@ -27,7 +27,7 @@ from objdet.models.base import select_per_level
 from objdet.ops import Ops
 from objdet.ops.anchors import AnchorGrid, anchors_at
 from objdet.ops.boxes import corners_around
-from objdet.ops.candidates import take_rows
+from objdet.ops.candidates import gather_rows
 from objdet.results import coco
 from objdet.runtime.build import plain_engine
 from objdet.zoo.manifest import find_model
@@ -162,8 +162,8 @@ def time_postprocessing(options, batch=16):
         from objdet.ops.kernels import KERNELS as ops
 
     def fused():
-        picks = select_per_level(tables, grid, floor, 1000, None, ops)
-        found = ops.decode(picks, take_rows(deltas, picks.rows), grid, spec.coder, sizes)
+        top = select_per_level(tables, grid, floor, 1000, None, ops)
+        found = ops.decode(top, gather_rows(deltas, top.indices), grid, spec.coder, sizes)
         return ops.suppress(found, iou, 100)
 
     def with_batched_nms():

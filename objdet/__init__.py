@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from objdet.errors import CheckpointError, DownloadError, ImageError, ObjdetError
 
 if TYPE_CHECKING:
+    from objdet import export as export
     from objdet.detector import Detector, load
     from objdet.evaluation.evaluate import evaluate
     from objdet.images import read_image
@@ -54,10 +55,13 @@ _HOMES = {
     "read_image": "images",
     "score_folder": "scoring.folder",
 }
+_SUBPACKAGES = ("errors", "export", "images", "scoring", "video")
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        if name in _SUBPACKAGES:
+            return import_module(f"objdet.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'objdet' has no attribute {name!r}")
         return getattr(import_module(f"objdet.{_HOMES[name]}"), name)

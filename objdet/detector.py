@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import Any, Unpack
 
 import numpy as np
 import torch
@@ -16,29 +16,20 @@ from objdet.checkpoints.resolve import ConfigSource, resolve
 from objdet.checkpoints.saved import save_model
 from objdet.errors import ObjdetError
 from objdet.files.listing import list_images
-from objdet.images import ImageSource, source_path
+from objdet.images import Frame, ImageSource, source_path
 from objdet.labels import LabelSource
-from objdet.options import Classes, choose_classes, choose_thresholds, positive
+from objdet.options import Classes, MinScore, Options, Settings, choose_settings, whole_number
 from objdet.results import Result
 from objdet.runtime.batching import reorder
-from objdet.runtime.engine import Settings
 from objdet.runtime.fingerprint import fingerprint
-from objdet.runtime.pipeline import Outcome, Pipeline, own_pixels
+from objdet.runtime.pipeline import Outcome, Pipeline, blaming_the_image, own_pixels
 from objdet.runtime.target import Backend, Precision, Target
 from objdet.specs import Thresholds
-from objdet.tiling.plan import check_tile, predict_tiled
+from objdet.tiling.merge import without_rival_classes
+from objdet.tiling.plan import predict_tiled
+from objdet.video import VIDEO_SUFFIXES, read_frames
 
 Images = Iterable[ImageSource] | str | os.PathLike[str]
-
-
-class Options(TypedDict, total=False):
-    """The options of `Detector.predict`."""
-
-    min_score: float | None
-    iou_threshold: float | None
-    max_detections: int | None
-    classes: Classes | None
-    tile: int | None
 
 
 class Detector:
@@ -57,27 +48,37 @@ class Detector:
         self.name, self.labels = parts.name, parts.labels
         self.device, self.precision, self.backend = chosen.device, chosen.precision, chosen.backend
         self.has_masks = self.pipeline.engine.network.has_masks
-        self.thresholds = thresholds or parts.spec.thresholds
+        self.thresholds = thresholds or parts.spec.default_thresholds
 
     def predict(
         self,
         image: ImageSource,
         *,
-        min_score: float | None = None,
+        min_score: MinScore | None = None,
         iou_threshold: float | None = None,
         max_detections: int | None = None,
         classes: Classes | None = None,
+        merge_classes: bool = False,
         tile: int | None = None,
     ) -> Result:
         """Find the objects in a path, bytes, a binary file, a PIL image, an array or a tensor.
 
-        `None` means the model's own setting. `classes` takes names or ids, and applies before
-        `max_detections`. With `tile`, overlapping squares of that side are searched as well as the
-        whole image, and `max_detections` holds for each of them.
+        `None` means the model's own setting. `min_score` may map some classes to thresholds of
+        their own. `classes` takes names or ids, and applies before `max_detections`. With
+        `merge_classes`, overlapping boxes of different classes count as one object. With `tile`,
+        overlapping squares of that side are searched as well as the whole image, and
+        `max_detections` holds for each of them.
         """
-        settings = self._settings(min_score, iou_threshold, max_detections, classes, tile)
+        settings = self.settings(
+            min_score=min_score,
+            iou_threshold=iou_threshold,
+            max_detections=max_detections,
+            classes=classes,
+            merge_classes=merge_classes,
+            tile=tile,
+        )
         if tile is not None:
-            return self._tiled(image, tile, settings, self.pipeline.engine.batch_size)
+            return self._tiled(image, settings, self.pipeline.engine.batch_size)
         return self.pipeline.start([self.pipeline.read(image)], settings)()[0]
 
     def predict_many(
@@ -88,7 +89,7 @@ class Detector:
         on_error: Callable[[Any, ObjdetError], object] | None = None,
         **options: Unpack[Options],
     ) -> Iterator[Result]:
-        """Lazily, and in order, the results for any iterable of images or for a folder.
+        """Lazily, and in order, the results for any iterable of images, a folder or a video.
 
         A broken image raises, unless `on_error(source, error)` is given: then it is passed over.
         """
@@ -116,26 +117,28 @@ class Detector:
         self, images: Images, *, batch_size: int | None = None, **options: Unpack[Options]
     ) -> Iterator[list[tuple[int, Outcome]]]:
         """Each batch as soon as it ends: positions in `images`, with their results or errors."""
-        settings, sources = self._settings(**options), _each(images)
+        settings, sources = self.settings(**options), _each(images)
         default = self.pipeline.engine.batch_size
-        size = default if batch_size is None else positive("batch_size", batch_size)
-        if (tile := options.get("tile")) is None:
+        size = default if batch_size is None else whole_number("batch_size", batch_size)
+        if settings.tile is None:
             return self.pipeline.batches(sources, settings, size)
 
         def outcome(source: ImageSource) -> Outcome:
             try:
-                return self._tiled(source, tile, settings, size)
+                return self._tiled(source, settings, size)
             except ObjdetError as error:
                 return error
 
         return ([(position, outcome(source))] for position, source in enumerate(sources))
 
+    def settings(self, **options: Unpack[Options]) -> Settings:
+        """What `predict` would run with, once these options are checked."""
+        return choose_settings(self.thresholds, self.labels, options)
+
     def for_evaluation(self) -> "Detector":
         """The same model, with the settings behind its published AP as its defaults."""
-        spec, twin = self.parts.spec, copy.copy(self)
-        twin.thresholds = spec.evaluation or spec.thresholds.replace(
-            min_score=spec.thresholds.floor
-        )
+        twin = copy.copy(self)
+        twin.thresholds = self.parts.spec.evaluation_thresholds
         return twin
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -164,20 +167,7 @@ class Detector:
         # Each "auto" is settled anew, since the other end may have other hardware.
         return Detector, (self.parts, self.requested, self.thresholds)
 
-    def _settings(
-        self,
-        min_score: float | None = None,
-        iou_threshold: float | None = None,
-        max_detections: int | None = None,
-        classes: Classes | None = None,
-        tile: int | None = None,
-    ) -> Settings:
-        if tile is not None:
-            check_tile(tile)
-        thresholds = choose_thresholds(self.thresholds, min_score, iou_threshold, max_detections)
-        return Settings(thresholds, choose_classes(self.labels, classes))
-
-    def _tiled(self, image: ImageSource, tile: int, settings: Settings, batch_size: int) -> Result:
+    def _tiled(self, image: ImageSource, settings: Settings, batch_size: int) -> Result:
         def predict_tiles(tiles: Iterable[ImageSource]) -> Iterator[Result]:
             for outcome in reorder(batches(tiles)):
                 if isinstance(outcome, ObjdetError):
@@ -185,7 +175,12 @@ class Detector:
                 yield outcome
 
         batches = partial(self.pipeline.batches, settings=settings, batch_size=batch_size)
-        return predict_tiled(own_pixels(image), tile, predict_tiles, source=source_path(image))
+        assert settings.tile is not None
+        with blaming_the_image(path := source_path(image)):
+            result = predict_tiled(own_pixels(image), settings.tile, predict_tiles, source=path)
+        if settings.merge_classes:
+            result = without_rival_classes(result, settings.thresholds.iou_threshold)
+        return result.at_frame(image.index, image.time) if isinstance(image, Frame) else result
 
 
 def load(
@@ -217,9 +212,11 @@ def load(
 
 def _each(images: Images) -> Iterable[ImageSource]:
     if isinstance(images, str | os.PathLike):
-        if not Path(images).is_dir():
-            raise ObjdetError(f"{images} is not a folder; for one image, call predict")
-        return list_images(images)
+        if Path(images).is_dir():
+            return list_images(images)
+        if Path(images).suffix.lower() in VIDEO_SUFFIXES:
+            return read_frames(images)
+        raise ObjdetError(f"{images} is not a folder or a video; for one image, call predict")
     # Iterating over one image would treat each of its rows, or bytes, as an image.
     one_array = isinstance(images, np.ndarray | torch.Tensor) and images.ndim in (2, 3)
     one_file = isinstance(images, bytes | Image.Image) or hasattr(images, "readinto")

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from objdet import specs
+from objdet.checkpoints.migrations import key_as_version_1
 from objdet.checkpoints.parts import ModelParts
 from objdet.detector import Detector
 from objdet.models import build_network
@@ -63,7 +64,9 @@ def seeded_parts(name, spec, labels=LABELS):
     """He-scaled weights for any spec, with boxes that stay near their anchors."""
     weights = {}
     for key, empty in build_network(spec).state_dict().items():
-        noise = np.random.RandomState(zlib.crc32(key.encode())).standard_normal(empty.shape)
+        # By the first release's names, so that the files which it wrote are of these very weights.
+        seed = zlib.crc32(key_as_version_1(key, spec.network.family).encode())
+        noise = np.random.RandomState(seed).standard_normal(empty.shape)
         if empty.ndim == 1:
             noise = 0.05 * noise + key.endswith(("norm.weight",))
         else:
@@ -79,24 +82,24 @@ def tiny_parts(name):
     """A zoo model's family and conventions, shrunk to run in milliseconds."""
     spec = find_model(name).spec
     network = spec.network
-    if isinstance(getattr(network, "trunk", None), specs.ResNet):
-        trunk = network.trunk.replace(
+    if isinstance(getattr(network, "backbone", None), specs.ResNet):
+        backbone = network.backbone.replace(
             blocks=(1, 1, 1, 1), group_width=8, stem_channels=8, first_stage_channels=16
         )
-        network = network.replace(trunk=trunk.replace(groups=min(trunk.groups, 2)))
-    if hasattr(network, "pyramid"):
-        network = network.replace(pyramid=network.pyramid.replace(channels=16))
+        network = network.replace(backbone=backbone.replace(groups=min(backbone.groups, 2)))
+    if hasattr(network, "neck"):
+        network = network.replace(neck=network.neck.replace(channels=16))
     if isinstance(network, specs.RCNN):
         masks = network.mask_head and network.mask_head.replace(convs=(16,), upsample_channels=16)
         network = network.replace(
-            proposals=network.proposals.replace(convs=(16,), candidates=50, count=30),
+            rpn=network.rpn.replace(convs=(16,), top_k=50, count=30),
             box_head=network.box_head.replace(
                 linears=(32,), convs=network.box_head.convs and (16,)
             ),
             mask_head=masks,
         )
     elif isinstance(network, specs.RetinaNet):
-        network = network.replace(tower=(16, 16), candidates=50)
+        network = network.replace(tower=(16, 16), top_k=50)
     elif isinstance(network, specs.Detr):
         network = network.replace(width=32, heads=2, hidden=64, layers=2, queries=20)
 

@@ -59,7 +59,7 @@ def test_classes_apply_before_the_cap(name):
 
 def test_a_low_min_score_lowers_the_floor(model):
     result = model.predict(PHOTO, min_score=0.0, max_detections=1000)
-    assert result.scores.min() < model.thresholds.floor
+    assert result.scores.min() < model.thresholds.eval_min_score
 
 
 def test_evaluation_settings_leave_the_model_as_it_was():

@@ -109,5 +109,5 @@ def test_a_manifest_entry_is_whole(entry):
 def test_the_models_page_gives_each_models_published_ap():
     lines = (ROOT / "docs" / "models.md").read_text(encoding="utf-8").splitlines()
     for entry in objdet.list_models():
-        (row,) = [line for line in lines if line.startswith(f"| `{entry.name}` |")]
+        (row,) = [line for line in lines if line.startswith(f"| [`{entry.name}`]")]
         assert all(f" {ap:.1f} |" in row for ap in (entry.box_ap, entry.mask_ap) if ap)

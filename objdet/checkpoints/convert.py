@@ -74,7 +74,7 @@ def convert(
             weight, bias = norm.fold(weight, bias)
         if rows is not None:
             weight, bias = weight[rows], bias[rows]
-        weight, bias = layer.adopt(weight, bias)
+        weight, bias = layer.from_original(weight, bias)
         weights[f"{name}.weight"] = weight.contiguous()
         if layer.bias is not None:
             weights[f"{name}.bias"] = bias

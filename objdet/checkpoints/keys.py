@@ -57,10 +57,10 @@ def _resnet(root: str, stage: str = "layer{0:+1}", offsets: str = "conv_offset")
     """torchvision's spelling, which most origins share."""
     block = f"{root}.{stage}.{{1}}"
     return [
-        Rule("body.trunk.stem", f"{root}.conv1", f"{root}.bn1"),
-        Rule("body.trunk.stages.#.#.conv#", block + ".conv{2}", block + ".bn{2}"),
-        Rule("body.trunk.stages.#.#.conv2.offsets", f"{block}.conv2.{offsets}"),
-        Rule("body.trunk.stages.#.#.shortcut", f"{block}.downsample.0", f"{block}.downsample.1"),
+        Rule("body.backbone.stem", f"{root}.conv1", f"{root}.bn1"),
+        Rule("body.backbone.stages.#.#.conv#", block + ".conv{2}", block + ".bn{2}"),
+        Rule("body.backbone.stages.#.#.conv2.offsets", f"{block}.conv2.{offsets}"),
+        Rule("body.backbone.stages.#.#.shortcut", f"{block}.downsample.0", f"{block}.downsample.1"),
     ]
 
 
@@ -71,23 +71,23 @@ def _unit(pattern: str, prefix: str, biased: bool = False) -> Rule:
 
 def _yolact(spec: specs.ModelSpec, _: Collection[str]) -> Keys:
     assert isinstance(spec.network, specs.Yolact)
-    if isinstance(trunk := spec.network.trunk, specs.ResNet):
+    if isinstance(backbone := spec.network.backbone, specs.ResNet):
         rules = [
-            Rule(f"body.trunk.stages.{stage}.{index}.conv2", f"{at}.conv2", f"{at}.bn2", True)
-            for stage, indices in enumerate(trunk.deformable)
+            Rule(f"body.backbone.stages.{stage}.{index}.conv2", f"{at}.conv2", f"{at}.bn2", True)
+            for stage, indices in enumerate(backbone.deformable)
             for index in indices
             for at in [f"backbone.layers.{stage}.{index}"]
         ] + _resnet("backbone", "layers.{0}", "conv_offset_mask")
     else:
         rules = [
-            _unit("body.trunk.stem", "backbone._preconv"),
-            _unit("body.trunk.stages.#.0", "backbone.layers.{0}.0"),
-            _unit("body.trunk.stages.#.#.conv#", "backbone.layers.{0}.{1}.conv{2}"),
+            _unit("body.backbone.stem", "backbone._preconv"),
+            _unit("body.backbone.stages.#.0", "backbone.layers.{0}.0"),
+            _unit("body.backbone.stages.#.#.conv#", "backbone.layers.{0}.{1}.conv{2}"),
         ]
     rules += [
-        Rule("body.fpn.laterals.#", "fpn.lat_layers.{0:x-1+2}"),
-        Rule("body.fpn.outputs.#", "fpn.pred_layers.{0:x-1+2}"),
-        Rule("body.fpn.extras.#", "fpn.downsample_layers.{0}"),
+        Rule("body.neck.laterals.#", "fpn.lat_layers.{0:x-1+2}"),
+        Rule("body.neck.outputs.#", "fpn.pred_layers.{0:x-1+2}"),
+        Rule("body.neck.extras.#", "fpn.downsample_layers.{0}"),
         Rule("body.shared", "prediction_layers.0.upfeature.0"),
         Rule("body.classifier", "prediction_layers.0.conf_layer"),
         Rule("deltas.output", "prediction_layers.0.bbox_layer"),
@@ -105,7 +105,7 @@ def _yolact(spec: specs.ModelSpec, _: Collection[str]) -> Keys:
 def _rtodlab(_: specs.ModelSpec, __: Collection[str]) -> Keys:
     return Keys(
         [
-            _unit("body.trunk.stages.#.#", "backbone.conv_{0:+1}.{1}.convs", biased=True),
+            _unit("body.backbone.stages.#.#", "backbone.conv_{0:+1}.{1}.convs", biased=True),
             _unit("body.squeeze", "neck.cv1.convs"),
             _unit("body.merge", "neck.cv2.convs"),
             _unit("body.class_tower.#", "head.cls_feats.{0}.convs"),
@@ -120,17 +120,17 @@ def _rtodlab(_: specs.ModelSpec, __: Collection[str]) -> Keys:
 def _detectron2(spec: specs.ModelSpec, _: Collection[str]) -> Keys:
     network = spec.network
     assert isinstance(network, specs.RCNN | specs.RetinaNet)
-    block, level = "backbone.bottom_up.res{0:+2}.{1}", f"{{0:+{network.pyramid.first_stage + 2}}}"
-    trunk = {
-        "body.trunk.stem": "backbone.bottom_up.stem.conv1",
-        "body.trunk.stages.#.#.conv#": block + ".conv{2}",
-        "body.trunk.stages.#.#.shortcut": block + ".shortcut",
+    block, level = "backbone.bottom_up.res{0:+2}.{1}", f"{{0:+{network.neck.first_stage + 2}}}"
+    backbone = {
+        "body.backbone.stem": "backbone.bottom_up.stem.conv1",
+        "body.backbone.stages.#.#.conv#": block + ".conv{2}",
+        "body.backbone.stages.#.#.shortcut": block + ".shortcut",
     }
-    rules = [Rule(pattern, prefix, f"{prefix}.norm") for pattern, prefix in trunk.items()] + [
-        Rule("body.trunk.stages.#.#.conv2.offsets", block + ".conv2_offset"),
-        Rule("body.fpn.laterals.#", f"backbone.fpn_lateral{level}"),
-        Rule("body.fpn.outputs.#", f"backbone.fpn_output{level}"),
-        Rule("body.fpn.extras.#", "backbone.top_block.p{0:+6}"),
+    rules = [Rule(pattern, prefix, f"{prefix}.norm") for pattern, prefix in backbone.items()] + [
+        Rule("body.backbone.stages.#.#.conv2.offsets", block + ".conv2_offset"),
+        Rule("body.neck.laterals.#", f"backbone.fpn_lateral{level}"),
+        Rule("body.neck.outputs.#", f"backbone.fpn_output{level}"),
+        Rule("body.neck.extras.#", "backbone.top_block.p{0:+6}"),
     ]
     if isinstance(network, specs.RetinaNet):
         rules += [
@@ -141,18 +141,18 @@ def _detectron2(spec: specs.ModelSpec, _: Collection[str]) -> Keys:
         ]
     else:
         rpn = "proposal_generator.rpn_head"
-        several = len(network.proposals.convs) > 1
+        several = len(network.rpn.convs) > 1
         rules += [
-            Rule("body.tower.#", rpn + (".conv.conv{0}" if several else ".conv")),
-            Rule("body.objectness", f"{rpn}.objectness_logits"),
-            Rule("body.deltas", f"{rpn}.anchor_deltas"),
-            Rule("box_head.convs.#", "roi_heads.box_head.conv{0:+1}"),
-            Rule("box_head.linears.#", "roi_heads.box_head.fc{0:+1}"),
-            Rule("box_head.classifier", "roi_heads.box_predictor.cls_score"),
-            Rule("box_head.deltas", "roi_heads.box_predictor.bbox_pred"),
-            Rule("mask_head.convs.#", "roi_heads.mask_head.mask_fcn{0:+1}"),
-            Rule("mask_head.upsample", "roi_heads.mask_head.deconv"),
-            Rule("mask_logits", "roi_heads.mask_head.predictor"),
+            Rule("rpn.head.tower.#", rpn + (".conv.conv{0}" if several else ".conv")),
+            Rule("rpn.head.objectness", f"{rpn}.objectness_logits"),
+            Rule("rpn.head.deltas", f"{rpn}.anchor_deltas"),
+            Rule("roi_heads.box_head.convs.#", "roi_heads.box_head.conv{0:+1}"),
+            Rule("roi_heads.box_head.linears.#", "roi_heads.box_head.fc{0:+1}"),
+            Rule("roi_heads.box_head.classifier", "roi_heads.box_predictor.cls_score"),
+            Rule("roi_heads.box_head.deltas", "roi_heads.box_predictor.bbox_pred"),
+            Rule("roi_heads.mask_head.convs.#", "roi_heads.mask_head.mask_fcn{0:+1}"),
+            Rule("roi_heads.mask_head.upsample", "roi_heads.mask_head.deconv"),
+            Rule("roi_heads.mask_logits", "roi_heads.mask_head.predictor"),
         ]
     ignored = r"(proposal_generator\.)?anchor_generator\.cell_anchors\.\d+$|pixel_(mean|std)$"
     return Keys(rules, ignored, optional_statistics=True)
@@ -162,13 +162,13 @@ def _mmdetection(spec: specs.ModelSpec, _: Collection[str]) -> Keys:
     network = spec.network
     if isinstance(network, specs.SSD):
         rules = [
-            Rule(f"body.trunk.stages.{stage}.#", f"backbone.features.{{0:x2+{first}}}")
+            Rule(f"body.backbone.stages.{stage}.#", f"backbone.features.{{0:x2+{first}}}")
             for stage, first in enumerate([0, 5, 10, 17, 24])
         ] + [
-            Rule("body.trunk.fc6", "backbone.features.31"),
-            Rule("body.trunk.fc7", "backbone.features.33"),
-            Rule("body.trunk.norm", "neck.l2_norm"),
-            Rule("body.trunk.extras.#.#", "neck.extra_layers.{0}.{1}.conv"),
+            Rule("body.backbone.fc6", "backbone.features.31"),
+            Rule("body.backbone.fc7", "backbone.features.33"),
+            Rule("body.backbone.norm", "neck.l2_norm"),
+            Rule("body.backbone.extras.#.#", "neck.extra_layers.{0}.{1}.conv"),
             Rule("body.classifiers.#", "bbox_head.cls_convs.{0}.0"),
             Rule("body.deltas.#", "bbox_head.reg_convs.{0}.0"),
         ]
@@ -185,9 +185,9 @@ def _mmdetection(spec: specs.ModelSpec, _: Collection[str]) -> Keys:
     assert isinstance(network, specs.RCNN | specs.RetinaNet)
     rules = [
         *_resnet("backbone"),
-        Rule("body.fpn.laterals.#", "neck.lateral_convs.{0}.conv"),
-        Rule("body.fpn.outputs.#", "neck.fpn_convs.{0}.conv"),
-        Rule("body.fpn.extras.#", f"neck.fpn_convs.{{0:+{4 - network.pyramid.first_stage}}}.conv"),
+        Rule("body.neck.laterals.#", "neck.lateral_convs.{0}.conv"),
+        Rule("body.neck.outputs.#", "neck.fpn_convs.{0}.conv"),
+        Rule("body.neck.extras.#", f"neck.fpn_convs.{{0:+{4 - network.neck.first_stage}}}.conv"),
     ]
     if isinstance(network, specs.RetinaNet):
         rules += [
@@ -197,18 +197,18 @@ def _mmdetection(spec: specs.ModelSpec, _: Collection[str]) -> Keys:
             Rule("deltas.output", "bbox_head.retina_reg"),
         ]
     else:
-        several = len(network.proposals.convs) > 1
+        several = len(network.rpn.convs) > 1
         rules += [
-            Rule("body.tower.#", "rpn_head.rpn_conv" + (".{0}.conv" if several else "")),
-            Rule("body.objectness", "rpn_head.rpn_cls"),
-            Rule("body.deltas", "rpn_head.rpn_reg"),
-            Rule("box_head.convs.#", "roi_head.bbox_head.shared_convs.{0}.conv"),
-            Rule("box_head.linears.#", "roi_head.bbox_head.shared_fcs.{0}"),
-            Rule("box_head.classifier", "roi_head.bbox_head.fc_cls"),
-            Rule("box_head.deltas", "roi_head.bbox_head.fc_reg"),
-            Rule("mask_head.convs.#", "roi_head.mask_head.convs.{0}.conv"),
-            Rule("mask_head.upsample", "roi_head.mask_head.upsample"),
-            Rule("mask_logits", "roi_head.mask_head.conv_logits"),
+            Rule("rpn.head.tower.#", "rpn_head.rpn_conv" + (".{0}.conv" if several else "")),
+            Rule("rpn.head.objectness", "rpn_head.rpn_cls"),
+            Rule("rpn.head.deltas", "rpn_head.rpn_reg"),
+            Rule("roi_heads.box_head.convs.#", "roi_head.bbox_head.shared_convs.{0}.conv"),
+            Rule("roi_heads.box_head.linears.#", "roi_head.bbox_head.shared_fcs.{0}"),
+            Rule("roi_heads.box_head.classifier", "roi_head.bbox_head.fc_cls"),
+            Rule("roi_heads.box_head.deltas", "roi_head.bbox_head.fc_reg"),
+            Rule("roi_heads.mask_head.convs.#", "roi_head.mask_head.convs.{0}.conv"),
+            Rule("roi_heads.mask_head.upsample", "roi_head.mask_head.upsample"),
+            Rule("roi_heads.mask_logits", "roi_head.mask_head.conv_logits"),
         ]
     return Keys(rules, renames=[(r"\.conv2_offset\.", ".conv2.conv_offset.")])
 
@@ -224,9 +224,9 @@ def _torchvision(spec: specs.ModelSpec, keys: Collection[str]) -> Keys:
 
     rules = [
         *_resnet("backbone.body"),
-        block("body.fpn.laterals.#", "backbone.fpn.inner_blocks.{0}"),
-        block("body.fpn.outputs.#", "backbone.fpn.layer_blocks.{0}"),
-        Rule("body.fpn.extras.#", "backbone.fpn.extra_blocks.p{0:+6}"),
+        block("body.neck.laterals.#", "backbone.fpn.inner_blocks.{0}"),
+        block("body.neck.outputs.#", "backbone.fpn.layer_blocks.{0}"),
+        Rule("body.neck.extras.#", "backbone.fpn.extra_blocks.p{0:+6}"),
     ]
     bare = r"\.(?=weight$|bias$)"
     older = [
@@ -247,16 +247,16 @@ def _torchvision(spec: specs.ModelSpec, keys: Collection[str]) -> Keys:
     convs = len(network.box_head.convs)
     linear = f"{{0:x2+{convs + 1}}}" if convs else "fc{0:+6}"
     rules += [
-        Rule("body.tower.#", "rpn.head.conv.{0}.0"),
-        Rule("body.objectness", "rpn.head.cls_logits"),
-        Rule("body.deltas", "rpn.head.bbox_pred"),
-        block("box_head.convs.#", "roi_heads.box_head.{0}"),
-        Rule("box_head.linears.#", f"roi_heads.box_head.{linear}"),
-        Rule("box_head.classifier", "roi_heads.box_predictor.cls_score"),
-        Rule("box_head.deltas", "roi_heads.box_predictor.bbox_pred"),
-        block("mask_head.convs.#", "roi_heads.mask_head.{0}"),
-        Rule("mask_head.upsample", "roi_heads.mask_predictor.conv5_mask"),
-        Rule("mask_logits", "roi_heads.mask_predictor.mask_fcn_logits"),
+        Rule("rpn.head.tower.#", "rpn.head.conv.{0}.0"),
+        Rule("rpn.head.objectness", "rpn.head.cls_logits"),
+        Rule("rpn.head.deltas", "rpn.head.bbox_pred"),
+        block("roi_heads.box_head.convs.#", "roi_heads.box_head.{0}"),
+        Rule("roi_heads.box_head.linears.#", f"roi_heads.box_head.{linear}"),
+        Rule("roi_heads.box_head.classifier", "roi_heads.box_predictor.cls_score"),
+        Rule("roi_heads.box_head.deltas", "roi_heads.box_predictor.bbox_pred"),
+        block("roi_heads.mask_head.convs.#", "roi_heads.mask_head.{0}"),
+        Rule("roi_heads.mask_head.upsample", "roi_heads.mask_predictor.conv5_mask"),
+        Rule("roi_heads.mask_logits", "roi_heads.mask_predictor.mask_fcn_logits"),
     ]
     return Keys(rules, renames=older, background_first=".*")
 
@@ -266,9 +266,9 @@ def _transformers(_: specs.ModelSpec, __: Collection[str]) -> Keys:
         *_resnet("model.backbone.conv_encoder.model"),
         Rule("body.projection", "model.input_projection"),
         Rule("decoder.queries", "model.query_position_embeddings"),
-        Rule("heads.norm", "model.decoder.layernorm"),
-        Rule("heads.classifier", "class_labels_classifier"),
-        Rule("heads.boxes.#", "bbox_predictor.layers.{0}"),
+        Rule("predictor.norm", "model.decoder.layernorm"),
+        Rule("predictor.classifier", "class_labels_classifier"),
+        Rule("predictor.boxes.#", "bbox_predictor.layers.{0}"),
     ]
     block = {"fc1": "fc1", "fc2": "fc2", "norm": "final_layer_norm"}
     for ours, theirs in [("attention", "self_attn"), ("cross", "encoder_attn")]:

@@ -31,7 +31,7 @@ _OTHER_FILES = {
     r"(model\.)?\d+\.(cv\d|conv|m)\.": "an Ultralytics YOLO model",
     r"transformer\.(en|de)coder\.": "a DETR in its original repository's layout",
     r"(fc|classifier(\.\d+)?|head(\.fc)?)\.weight$|stem\.|layer1\.": "an image classifier or a "
-    "bare trunk, with no detection head",
+    "bare backbone, with no detection head",
 }
 _OTHER_NETWORKS: dict[Origin, dict[str, str]] = {
     "detectron2": {
@@ -56,11 +56,11 @@ _OTHER_NETWORKS: dict[Origin, dict[str, str]] = {
         r"head\.classification_head\.module_list": "an SSD or SSDlite",
         r"head\.\w+_head\.conv\.0\.1\.weight": "a RetinaNet with GroupNorm in its heads "
         "(retinanet_resnet50_fpn_v2)",
-        r"backbone\.(body\.)?\d+\.(block|conv)\.": "a detector on a MobileNet trunk",
+        r"backbone\.(body\.)?\d+\.(block|conv)\.": "a detector on a MobileNet backbone",
     },
     "rtodlab": {r"obj_preds\.": "a YOLO other than YOLOv2"},
     "yolact": {
-        r"backbone\.layers\.0\.0\.weight": "a YOLACT on a VGG trunk",
+        r"backbone\.layers\.0\.0\.weight": "a YOLACT on a VGG backbone",
         r"prediction_layers\.1\.": "a YOLACT with a head per level (share_prediction_module)",
     },
 }

@@ -3,7 +3,7 @@
 from numbers import Integral
 
 from objdet.errors import ObjdetError
-from objdet.specs import SSD, Fit, ModelSpec, Stretch, Within
+from objdet.specs import Fit, ModelSpec, Stretch, Within
 
 SMALLEST, LARGEST = 32, 8192
 
@@ -37,8 +37,6 @@ def with_image_size(spec: ModelSpec, side: int) -> ModelSpec:
     canvas = spec.preprocess.canvas
     if canvas != (1, 1):
         canvas = (max(1, round(canvas[0] * scale)), max(1, round(canvas[1] * scale)))
-    if isinstance(spec.network, SSD) and new != old:
-        raise ObjdetError(
-            f"image_size={side} does not fit SSD300, whose layers and anchors fix its input size"
-        )
-    return spec.replace(preprocess=spec.preprocess.replace(size=new, canvas=canvas))
+    preprocess = spec.preprocess.replace(size=new, canvas=canvas)
+    spec.network.check_input(preprocess)
+    return spec.replace(preprocess=preprocess)

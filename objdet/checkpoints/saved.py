@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from objdet.checkpoints.containers.reading import SAVED_KEY, Checkpoint
 from objdet.checkpoints.convert import check_weights
+from objdet.checkpoints.migrations import key_from_version_1, spec_from_version_1
 from objdet.checkpoints.parts import ModelParts
 from objdet.checkpoints.settings import first_problem
 from objdet.errors import CheckpointError, ObjdetError
@@ -18,7 +19,7 @@ from objdet.files.atomic import replacing
 from objdet.files.paths import expand_home
 from objdet.specs import ModelSpec, Spec
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class _Description(Spec):
@@ -67,6 +68,8 @@ def read_saved_model(checkpoint: Checkpoint) -> ModelParts:
                 f"it has format version {version}, and this objdet reads up to {FORMAT_VERSION}; "
                 "upgrade objdet"
             )
+        if version == 1:
+            content["spec"] = spec_from_version_1(content["spec"])
         description = _Description.model_validate(content)
     except ValidationError as error:
         raise CheckpointError(f"its description is damaged: {first_problem(error)}") from error
@@ -76,11 +79,11 @@ def read_saved_model(checkpoint: Checkpoint) -> ModelParts:
     if len(labels) != spec.classes:
         raise CheckpointError(f"it has {len(labels)} names for {spec.classes} classes")
     # Building the network takes time for each block, so a wild count must not get that far.
-    trunk = getattr(spec.network, "trunk", None)
-    blocks = sum(getattr(trunk, "blocks", ())) + getattr(spec.network, "layers", 0)
-    if blocks > len(checkpoint.tensors):
+    if (blocks := spec.network.depth) > len(checkpoint.tensors):
         raise CheckpointError(f"its description has {blocks} blocks, more than it has tensors")
     weights = {key: tensor.float() for key, tensor in checkpoint.tensors.items()}
+    if version == 1:
+        weights = {key_from_version_1(key, spec.network.family): weights[key] for key in weights}
     try:
         check_weights(spec, weights)
     except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:

@@ -252,11 +252,11 @@ def read_json_settings(config: Config | None, example: str) -> dict[Any, Any]:
     return settings
 
 
-def thresholds(floor: float, iou_threshold: float, max_detections: int) -> Thresholds:
-    """A config's own threshold is the floor; the default for looking at is never below it."""
+def thresholds(min_score: float, iou_threshold: float, max_detections: int) -> Thresholds:
+    """A config's own threshold is for evaluation; the default for looking at is never below it."""
     return Thresholds(
-        min_score=max(Thresholds().min_score, floor),
-        floor=floor,
+        min_score=max(Thresholds().min_score, min_score),
+        eval_min_score=min_score,
         iou_threshold=iou_threshold,
         max_detections=max_detections,
     )

@@ -192,7 +192,7 @@ def _read(name: str, files: _Files, labels: LabelList | None, is_coco: bool) -> 
         classes=len(classes),
         thresholds=specs.Thresholds(
             min_score=0.7 if softmax else 0.3,
-            floor=0.0,
+            eval_min_score=0.0,
             max_detections=100 if config.model_type in _CAPPED_TYPES else queries,
         ),
     )

@@ -13,13 +13,14 @@ from typing import Any, Unpack
 from pycocotools import mask as coco_mask  # type: ignore[import-untyped]
 
 from objdet.datasets.annotations import Annotation, Dataset, Image, mask_of, read_annotations
-from objdet.evaluation.geometry import check_geometry
 from objdet.errors import ObjdetError
 from objdet.evaluation.average_precision import AveragePrecision, average, class_curves
+from objdet.evaluation.geometry import check_geometry
 from objdet.files.paths import expand_home
+from objdet.options import BatchOptions, class_ids
 from objdet.results import Result
 from objdet.scoring.progress import progress_bar
-from objdet.scoring.rows import ModelSource, Options, chosen_classes, ready_model
+from objdet.scoring.rows import ModelSource, ready_model
 from objdet.scoring.sources import StrPath
 
 
@@ -75,7 +76,7 @@ def evaluate(
     annotations: StrPath,
     *,
     progress: bool = True,
-    **options: Unpack[Options],
+    **options: Unpack[BatchOptions],
 ) -> Evaluation:
     """Measure `model` on the images of a COCO annotation file, which lie in the folder `images`.
 
@@ -97,7 +98,7 @@ def evaluate(
 
     chosen = {
         number: detector.labels[number]
-        for number in chosen_classes(detector.labels, options.get("classes"))
+        for number in class_ids(detector.labels, options.get("classes"))
     }
     key_of = _name_keys(detector.labels)
     names, annotated = _by_category(dataset, key_of)

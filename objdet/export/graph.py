@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from os import PathLike
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +18,7 @@ from objdet.detector import Detector
 from objdet.errors import ObjdetError, import_extra
 from objdet.export.operators import OPSET, onnx_ops
 from objdet.files.atomic import replacing
+from objdet.files.paths import expand_home
 from objdet.models.base import Request
 from objdet.ops.resize import resized_size
 from objdet.options import choose_thresholds
@@ -33,10 +33,8 @@ class _Graph(nn.Module):
         engine = plain_engine(parts)
         self.network, self.normalise = engine.network, engine.normalise
         self.spec, self.thresholds = parts.spec, thresholds
-        groups = parts.spec.classes
-        if isinstance(parts.spec.network, specs.RCNN):
-            groups = max(groups, len(parts.spec.network.proposals.anchors.strides))
-        self.ops = onnx_ops(groups)
+        anchors = parts.spec.network.anchor_spec
+        self.ops = onnx_ops(max(parts.spec.classes, len(anchors.strides) if anchors else 0))
 
     def forward(self, image: Tensor) -> dict[str, Tensor]:
         height, width, _ = image.shape
@@ -44,9 +42,12 @@ class _Graph(nn.Module):
         right, below = ((side + step - 1) // step * step - side for side in (width, height))
         batch = F.pad(self.normalise(image)[None], (0, 0, 0, right, 0, below))
         size = torch.stack([torch.full((), side, dtype=torch.float32) for side in (width, height)])
-        numbers = torch.tensor([limits.min_score, limits.floor, limits.iou_threshold]).float()
-        allowed = torch.ones(self.spec.classes, dtype=torch.bool)
-        request = Request(size[None], numbers[0], numbers[1], numbers[2], allowed)
+        request = Request(
+            size[None],
+            torch.full((self.spec.classes,), limits.min_score),
+            torch.tensor(limits.eval_min_score),
+            torch.tensor(limits.iou_threshold),
+        )
         output = self.network(batch, request, limits.max_detections, self.ops)
 
         boxes = torch.minimum(output.boxes.clamp(min=0), size.repeat(2))
@@ -54,7 +55,7 @@ class _Graph(nn.Module):
         if self.spec.drop_empty:
             keep = keep & (boxes[0, :, 2:] > boxes[0, :, :2]).all(1)
         slots = keep.nonzero()[:, 0]
-        fields = output._replace(peak=None, boxes=boxes)._asdict()
+        fields = output._replace(max_activation=None, boxes=boxes)._asdict()
         return {name: field[0, slots] for name, field in fields.items() if field is not None}
 
 
@@ -67,8 +68,8 @@ def export_onnx(
     max_detections: int | None = None,
 ) -> None:
     """Write a model in fp32, with these thresholds built in."""
-    parts, path = model.parts, Path(path).expanduser()
-    if isinstance(parts.spec.network, specs.Transformers):
+    parts, path = model.parts, expand_home(path)
+    if not parts.spec.network.exportable:
         raise ObjdetError(
             f"{parts.name} cannot be exported: transformers builds its network, not objdet"
         )
@@ -83,7 +84,7 @@ def export_onnx(
     free = {} if isinstance(preprocess.size, specs.Stretch) else {0: "height", 1: "width"}
     with torch.no_grad(), _quietly():
         names = ["boxes", "scores", "classes"] + ["masks"] * model.has_masks
-        names += ["mask_scores"] * getattr(parts.spec.network, "rescore", False)
+        names += ["mask_scores"] * parts.spec.network.scores_masks
         program = torch.onnx.export(
             graph,
             (example,),
@@ -96,7 +97,7 @@ def export_onnx(
     assert program is not None
     for node in program.model.graph:
         node.metadata_props.clear()  # Stack traces, which hold local paths.
-    program.model.metadata_props.update(_metadata(parts, thresholds, model.has_masks))
+    program.model.metadata_props.update(_metadata(parts, thresholds))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as partial:
@@ -105,19 +106,17 @@ def export_onnx(
         raise ObjdetError(f"cannot export to {path}: {error.strerror or error}") from error
 
 
-def _metadata(parts: ModelParts, thresholds: specs.Thresholds, has_masks: bool) -> dict[str, str]:
+def _metadata(parts: ModelParts, thresholds: specs.Thresholds) -> dict[str, str]:
     spec = parts.spec
     fields = {
         "format_version": FORMAT_VERSION,
         "name": parts.name,
         "labels": parts.labels,
         "resize": spec.preprocess.model_dump(include={"size", "filter"}),
-        "thresholds": thresholds.model_dump(exclude={"floor"}),
+        "thresholds": thresholds.model_dump(exclude={"eval_min_score"}),
     }
-    if has_masks:
-        head = getattr(spec.network, "mask_head", None)
-        spans = "image" if head is None else "whole_pixel_box" if head.whole_pixels else "box"
-        fields["masks"] = {"spans": spans, "threshold": head.threshold if head else 0.5}
+    if layout := spec.network.mask_layout:
+        fields["masks"] = layout._asdict()
     return {key: json.dumps(value) for key, value in fields.items()}
 
 

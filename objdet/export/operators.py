@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from objdet.nn.layers import nchw, nhwc
 from objdet.ops import Ops
 from objdet.ops.boxes import pairwise_iou
-from objdet.ops.candidates import EMPTY, Candidates, Picks
+from objdet.ops.candidates import EMPTY, Candidates, TopK
 from objdet.ops.roi_align import pyramid_levels
 from objdet.specs import Pooler
 
@@ -24,8 +24,15 @@ class OnnxOps(Ops):
     groups: int = 0
 
     def suppress(
-        self, found: Candidates, iou_threshold: Tensor, limit: int, *, fast: bool = False
+        self,
+        found: Candidates,
+        iou_threshold: Tensor,
+        limit: int,
+        *,
+        fast: bool = False,
+        merge_classes: Tensor | None = None,
     ) -> Candidates:
+        assert merge_classes is None
         survives = (_fast_nms if fast else _greedy_nms)(found, iou_threshold, self.groups)
         scores, slots = _best(found.scores.masked_fill(~survives, EMPTY), EMPTY, limit)
         # Later heads then run only on what is left, and on one slot if nothing is.
@@ -36,26 +43,26 @@ class OnnxOps(Ops):
 
 
 def onnx_ops(groups: int) -> Ops:
-    # Selection only leaves `allowed` out because an exported graph reports every class.
+    # Selection reads only the first threshold, since an exported graph has one for all classes.
     return OnnxOps(_select, _select_per_class, roi_align=_roi_align, static=True, groups=groups)
 
 
-def _best(scores: Tensor, floor: Tensor | float, k: int) -> tuple[Tensor, Tensor]:
+def _best(scores: Tensor, threshold: Tensor | float, k: int) -> tuple[Tensor, Tensor]:
     # Padding lets one k serve every input size.
     scores, index = F.pad(scores, (0, k), value=EMPTY).topk(k)
-    passes = scores > floor
+    passes = scores > threshold
     return scores.masked_fill(~passes, EMPTY), index * passes
 
 
-def _select(table: Tensor, floor: Tensor, k: int, _: Tensor | None = None) -> Picks:
-    scores, entries = _best(table.flatten(1), floor, k)
-    return Picks(scores, entries // table.shape[2], entries % table.shape[2])
+def _select(table: Tensor, thresholds: Tensor, k: int) -> TopK:
+    scores, entries = _best(table.flatten(1), thresholds[0], k)
+    return TopK(scores, entries // table.shape[2], entries % table.shape[2])
 
 
-def _select_per_class(table: Tensor, floor: Tensor, k: int, _: Tensor | None = None) -> Picks:
-    scores, rows = _best(table.transpose(1, 2), floor, k)
-    classes = torch.arange(table.shape[2])[:, None].expand_as(rows)
-    return Picks(scores.flatten(1), rows.flatten(1), classes.flatten(1))
+def _select_per_class(table: Tensor, thresholds: Tensor, k: int) -> TopK:
+    scores, indices = _best(table.transpose(1, 2), thresholds[0], k)
+    classes = torch.arange(table.shape[2])[:, None].expand_as(indices)
+    return TopK(scores.flatten(1), indices.flatten(1), classes.flatten(1))
 
 
 def _fast_nms(found: Candidates, iou_threshold: Tensor, classes: int) -> Tensor:
@@ -76,7 +83,7 @@ def _greedy_nms(found: Candidates, iou_threshold: Tensor, groups: int) -> Tensor
         "NonMaxSuppression", inputs, dtype=torch.int64, shape=(slots.nonzero().shape[0], 3)
     )
     survivors = slots[kept[:, 2]]
-    return torch.zeros_like(found.rows[0]).scatter(0, survivors, survivors + 1)[None] > 0
+    return torch.zeros_like(found.indices[0]).scatter(0, survivors, survivors + 1)[None] > 0
 
 
 def _roi_align(maps: Sequence[Tensor], boxes: Tensor, pooler: Pooler, finest_stride: int) -> Tensor:

@@ -1,7 +1,7 @@
 """What goes into a network's forward, and what comes out."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from objdet.ops import Ops
-from objdet.ops.anchors import Grid
-from objdet.ops.candidates import Picks
+from objdet.ops.candidates import Candidates
 from objdet.results.masks import Mask
 from objdet.specs import ModelSpec
 
@@ -20,24 +19,31 @@ Floats = NDArray[np.float32]
 class Request(NamedTuple):
     """One call's settings. They are device tensors, since a CUDA graph freezes Python numbers.
 
-    `sizes` is [batch, 2]: each image's width and height before padding. `allowed` has a flag for
-    every class.
+    `sizes` is [batch, 2]: each image's width and height before padding. `min_scores` is [classes],
+    with 1 for a class that is not wanted. The rest are single values, as in `Thresholds`.
     """
 
     sizes: Tensor
-    min_score: Tensor
-    floor: Tensor
+    min_scores: Tensor
+    eval_min_score: Tensor
     iou_threshold: Tensor
-    allowed: Tensor
+    merge_classes: Tensor | None = None
+
+    def suppress(self, found: Candidates, limit: int, ops: Ops, fast: bool = False) -> Candidates:
+        """NMS, as this call asks for it."""
+        return ops.suppress(
+            found, self.iou_threshold, limit, fast=fast, merge_classes=self.merge_classes
+        )
 
 
 class Output(NamedTuple):
     """Padded detections by falling score, in input pixels. An empty slot scores 0 or less.
 
-    `peak` is not finite if an activation was not. `masks` is [batch, slots, rows, columns].
+    `boxes` is [batch, slots, 4] of x1, y1, x2, y2, and `masks` [batch, slots, rows, columns].
+    `max_activation` is one value, which is not finite if the network overflowed.
     """
 
-    peak: Tensor
+    max_activation: Tensor
     boxes: Tensor
     scores: Tensor
     classes: Tensor
@@ -48,20 +54,30 @@ class Output(NamedTuple):
 class Network(nn.Module):
     """A `replayable` network's forward never waits for the host when its operations are static."""
 
-    has_masks = False
     replayable = True
 
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, model: ModelSpec) -> None:
         super().__init__()
-        self.classes = spec.classes
-        self.softmax_width = spec.classes + spec.unused_classes + 1
+        self.classes = model.classes
+        self.softmax_width = model.classes + model.unused_classes + 1
+        self.has_masks = model.network.mask_layout is not None
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
         """Take these tensors without copying them; none is ever written to."""
         self.load_state_dict(weights, assign=True)
 
     def forward(self, images: Tensor, request: Request, limit: int, ops: Ops) -> Output:
-        """At most `limit` detections in each of the normalised NHWC `images`."""
+        """At most `limit` detections in each image."""
+        return self.decode(self.heads(images, request.sizes), request, limit, ops)
+
+    def heads(self, images: Tensor, sizes: Tensor | None = None) -> Any:
+        """The raw outputs, by name, for normalised NHWC `images`. A loss starts from these.
+
+        `sizes` is as in `Request`, for a network that masks its padding.
+        """
+        raise NotImplementedError
+
+    def decode(self, heads: Any, request: Request, limit: int, ops: Ops) -> Output:
         raise NotImplementedError
 
     def place_mask(self, grid: Floats, box: Floats, width: int, height: int) -> Mask:
@@ -69,16 +85,9 @@ class Network(nn.Module):
         raise NotImplementedError
 
 
-def peak_of(*activations: Tensor) -> Tensor:
+def max_of(*activations: Tensor) -> Tensor:
     """The greatest value, to which NaN and overflow both propagate."""
     return torch.stack([values.max().float() for values in activations]).max()
-
-
-def select_per_level(
-    tables: Sequence[Tensor], grid: Grid, floor: Tensor, k: int, allowed: Tensor | None, ops: Ops
-) -> Picks:
-    picks = [ops.select(table, floor, k, allowed) for table in tables]
-    return Picks.join(picks, grid.first_anchors)
 
 
 def whole_image_mask(

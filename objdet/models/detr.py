@@ -1,18 +1,23 @@
-"""DETR. It needs no anchors and no NMS: each query gives at most one detection."""
+"""DETR (Carion et al., 2020, "End-to-End Object Detection with Transformers").
+
+It needs no anchors and no NMS: each query gives at most one detection.
+"""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from objdet import specs
-from objdet.models.base import Network, Output, Request, peak_of
-from objdet.nn.backbones.resnet import ResNet
-from objdet.nn.layers import Conv, Layer, LayerNorm, Linear, Stage, nchw, nhwc
+from objdet.models.base import Network, Output, Request, max_of
+from objdet.nn.backbones import build_backbone
+from objdet.nn.layers import Conv, Layer, LayerNorm, Linear, nchw, nhwc
+from objdet.nn.stages import Stage
 from objdet.nn.transformer import Block, sine_positions
 from objdet.ops import Ops
 from objdet.ops.boxes import corners_around
-from objdet.ops.candidates import Picks, take_rows
-
-_STRIDE = 32
+from objdet.ops.candidates import EMPTY, Candidates, TopK, gather_rows
+from objdet.ops.select import no_threshold
 
 
 class Body(Stage):
@@ -20,11 +25,11 @@ class Body(Stage):
 
     def __init__(self, spec: specs.Detr) -> None:
         super().__init__()
-        self.trunk = ResNet(spec.trunk, first_stage=3)
-        self.projection = Conv(self.trunk.channels[-1], spec.width, 1)
+        self.backbone = build_backbone(spec.backbone, first_stage=3)
+        self.projection = Conv(self.backbone.channels[-1], spec.width, 1)
 
     def forward(self, images: Tensor) -> tuple[Tensor]:
-        return (nhwc(self.projection(self.trunk(nchw(images))[-1])).flatten(1, 2).float(),)
+        return (nhwc(self.projection(self.backbone(nchw(images))[-1])).flatten(1, 2).float(),)
 
 
 class Encoder(Stage):
@@ -58,11 +63,8 @@ class Decoder(Stage):
         return (x,)
 
 
-class Heads(Stage):
-    """Each query's class scores, and its centre and size as shares of the image.
-
-    They stay in fp32: in bf16, a share would be coarser than a pixel.
-    """
+class Predictor(Stage):
+    """Each query's class logits and box, in fp32: in bf16, a box would be coarser than a pixel."""
 
     quantisable = False
 
@@ -79,38 +81,61 @@ class Heads(Stage):
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         x = self.norm(x)
-        return self.classifier(x).softmax(-1), self.boxes(x).sigmoid()
+        return self.classifier(x), self.boxes(x).sigmoid()
+
+
+class QueryHeads(NamedTuple):
+    """`logits` is [batch, queries, outputs], and `masks` [batch, queries, rows, columns] of logits.
+
+    `boxes` is [batch, queries, 4]: centre x, centre y, width and height over the image's size.
+    """
+
+    logits: Tensor
+    boxes: Tensor
+    masks: Tensor | None = None
 
 
 class Detr(Network):
-    def __init__(self, model: specs.ModelSpec) -> None:
+    def __init__(self, spec: specs.Detr, model: specs.ModelSpec) -> None:
         super().__init__(model)
-        assert isinstance(model.network, specs.Detr)
-        self.width = model.network.width
-        self.body = Body(model.network)
-        self.encoder = Encoder(model.network)
-        self.decoder = Decoder(model.network)
-        self.heads = Heads(self.width, self.softmax_width)
+        self.width = spec.width
+        self.body = Body(spec)
+        self.stride = self.body.backbone.strides[-1]
+        self.encoder = Encoder(spec)
+        self.decoder = Decoder(spec)
+        self.predictor = Predictor(self.width, self.softmax_width)
 
-    def forward(self, images: Tensor, request: Request, limit: int, ops: Ops) -> Output:
-        rows, columns = ((side + _STRIDE - 1) // _STRIDE for side in images.shape[1:3])
+    def heads(self, images: Tensor, sizes: Tensor | None = None) -> QueryHeads:
+        rows, columns = ((side + self.stride - 1) // self.stride for side in images.shape[1:3])
         positions = sine_positions(rows, columns, self.width, images.device)
         (tokens,) = self.body(images)
         (memory,) = self.encoder(tokens, positions)
-        scores, shares = self.heads(*self.decoder(memory, positions))
-        picks = best_class_per_query(scores[..., : self.classes], request, limit, ops)
-        boxes = query_boxes(shares, picks, request)
-        return Output(peak_of(scores, shares), boxes, picks.scores, picks.classes)
+        return QueryHeads(*self.predictor(*self.decoder(memory, positions)))
+
+    def decode(self, heads: QueryHeads, request: Request, limit: int, ops: Ops) -> Output:
+        scores = heads.logits.softmax(-1)[..., : self.classes]
+        return decode_queries(
+            heads, best_class_per_query(scores, request, ops), request, limit, ops
+        )
 
 
-def best_class_per_query(scores: Tensor, request: Request, limit: int, ops: Ops) -> Picks:
-    """The best `limit` queries, each under its likeliest class if that one is allowed."""
+def best_class_per_query(scores: Tensor, request: Request, ops: Ops) -> TopK:
+    """The queries whose likeliest class passes its threshold."""
     scores, classes = scores.max(-1)
-    picks = ops.select((scores * request.allowed[classes])[..., None], request.min_score, limit)
-    return picks._replace(classes=classes.gather(1, picks.rows))
+    scores = scores.where(scores > request.min_scores[classes], EMPTY)
+    top = ops.select(scores[..., None], no_threshold(scores), scores.shape[1])
+    return top._replace(classes=classes.gather(1, top.indices))
 
 
-def query_boxes(shares: Tensor, picks: Picks, request: Request) -> Tensor:
-    """The picked queries' corners in input pixels."""
-    shares = take_rows(shares.float(), picks.rows)
-    return corners_around(shares[..., :2], shares[..., 2:]) * request.sizes.repeat(1, 2)[:, None]
+def decode_queries(heads: QueryHeads, top: TopK, request: Request, limit: int, ops: Ops) -> Output:
+    """NMS removes nothing here unless the call has set an `iou_threshold`."""
+    normalised = gather_rows(heads.boxes.float(), top.indices)
+    corners = corners_around(normalised[..., :2], normalised[..., 2:])
+    boxes = corners * request.sizes.repeat(1, 2)[:, None]
+    found = request.suppress(Candidates(*top, boxes), limit, ops)
+    activations, masks = [heads.logits, heads.boxes], None
+    if heads.masks is not None:
+        masks = gather_rows(heads.masks.flatten(2), found.indices)
+        masks = masks.unflatten(2, heads.masks.shape[2:])
+        activations.append(masks)
+    return Output(max_of(*activations), found.boxes, found.scores, found.classes, masks)

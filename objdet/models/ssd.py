@@ -1,28 +1,36 @@
-"""SSD300."""
+"""SSD300 (Liu et al., 2016, "SSD: Single Shot MultiBox Detector")."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from objdet import specs
-from objdet.models.base import Network, Output, Request, peak_of, select_per_level
-from objdet.nn.backbones.vgg import SsdVgg
-from objdet.nn.layers import Conv, Stage, nchw, nhwc
-from objdet.nn.tower import by_anchor
+from objdet.models.base import Network, Output, Request, max_of
+from objdet.models.dense import DenseDecoder
+from objdet.nn.backbones import build_backbone
+from objdet.nn.heads import Computed, PerAnchor, by_anchor
+from objdet.nn.layers import Conv, nchw, nhwc
+from objdet.nn.stages import Stage
 from objdet.ops import Ops
-from objdet.ops.anchors import AnchorGrid
-from objdet.ops.candidates import take_rows
+from objdet.ops.anchors import AnchorGrid, Grid
+
+
+class BodyMaps(NamedTuple):
+    logits: list[Tensor]
+    deltas: list[Tensor]
 
 
 class Body(Stage):
-    """Returns each level's class logits, then each level's deltas."""
+    """The backbone, and a head of two convolutions on each of its maps."""
 
     input_shapes = ((-1, 300, 300, 3),)
+    named_outputs = BodyMaps
 
-    def __init__(self, per_cell: Sequence[int], softmax_width: int) -> None:
+    def __init__(self, spec: specs.SSD, per_cell: Sequence[int], softmax_width: int) -> None:
         super().__init__()
-        self.trunk = SsdVgg()
-        levels = list(zip(self.trunk.channels, per_cell, strict=True))
+        self.backbone = build_backbone(spec.backbone)
+        levels = list(zip(self.backbone.channels, per_cell, strict=True))
         self.classifiers = nn.ModuleList(
             Conv(inputs, anchors * softmax_width, 3).per_class(anchors, background=True)
             for inputs, anchors in levels
@@ -31,31 +39,37 @@ class Body(Stage):
             Conv(inputs, anchors * 4, 3, precise=True) for inputs, anchors in levels
         )
 
-    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        heads = zip([*self.classifiers, *self.deltas], self.trunk(nchw(images)) * 2, strict=True)
-        return tuple(nhwc(head(level)) for head, level in heads)
+    def forward(self, images: Tensor) -> BodyMaps:
+        levels = self.backbone(nchw(images))
+        return BodyMaps(
+            [nhwc(conv(level)) for conv, level in zip(self.classifiers, levels, strict=True)],
+            [nhwc(conv(level)) for conv, level in zip(self.deltas, levels, strict=True)],
+        )
+
+
+class SsdHeads(NamedTuple):
+    """`logits` has a [batch, anchors, softmax width] table for each level, the background last."""
+
+    grid: Grid
+    logits: list[Tensor]
+    deltas: PerAnchor
 
 
 class SSD(Network):
-    def __init__(self, model: specs.ModelSpec) -> None:
+    def __init__(self, spec: specs.SSD, model: specs.ModelSpec) -> None:
         super().__init__(model)
-        assert isinstance(model.network, specs.SSD)
-        self.spec = model.network
-        self.anchors = AnchorGrid(self.spec.anchors)
-        self.body = Body(self.anchors.per_cell, self.softmax_width)
+        self.anchors = AnchorGrid(spec.anchors)
+        self.body = Body(spec, self.anchors.per_cell, self.softmax_width)
+        self.decoder = DenseDecoder(spec.coder, spec.top_k)
 
-    def forward(self, images: Tensor, request: Request, limit: int, ops: Ops) -> Output:
-        outputs = self.body(images)
-        logits, deltas = outputs[:6], by_anchor(outputs[6:], 4)
-        grid = self.anchors(images, logits)
-        tables = [
-            by_anchor([level], self.softmax_width).float().softmax(-1)[..., : self.classes]
-            for level in logits
-        ]
-        k = self.spec.candidates
-        picks = select_per_level(tables, grid, request.min_score, k, request.allowed, ops)
-        found = ops.decode(
-            picks, take_rows(deltas, picks.rows), grid, self.spec.coder, request.sizes
-        )
-        found = ops.suppress(found, request.iou_threshold, limit)
-        return Output(peak_of(*logits, deltas.abs()), found.boxes, found.scores, found.classes)
+    def heads(self, images: Tensor, sizes: Tensor | None = None) -> SsdHeads:
+        maps = self.body(images)
+        logits = [by_anchor([level], self.softmax_width) for level in maps.logits]
+        deltas = Computed(by_anchor(maps.deltas, 4))
+        return SsdHeads(self.anchors(images, maps.logits), logits, deltas)
+
+    def decode(self, heads: SsdHeads, request: Request, limit: int, ops: Ops) -> Output:
+        scores = [level.float().softmax(-1)[..., : self.classes] for level in heads.logits]
+        found, deltas = self.decoder(scores, heads.deltas, heads.grid, request, limit, ops)
+        largest = max_of(*heads.logits, deltas.abs())
+        return Output(largest, found.boxes, found.scores, found.classes)

@@ -11,15 +11,15 @@ from torch import Tensor
 
 from objdet import specs
 from objdet.errors import CheckpointError, ObjdetError, first_line, import_extra
-from objdet.models.base import Floats, Network, Output, Request, peak_of, whole_image_mask
-from objdet.models.detr import best_class_per_query, query_boxes
+from objdet.models.base import Floats, Network, Output, Request, whole_image_mask
+from objdet.models.detr import QueryHeads, best_class_per_query, decode_queries
 from objdet.nn.foreign import adapt
 from objdet.nn.layers import nchw
 from objdet.ops import Ops
-from objdet.ops.candidates import take_rows
 from objdet.ops.resize import padded_size, resized_size
 from objdet.results.masks import Mask
 
+# Large enough for every model to have as many cells as it has queries.
 _PROBE_SIDE = 512
 _JUST_ABOVE_ZERO = 1e-30
 
@@ -57,11 +57,9 @@ class Transformers(Network):
     replayable = False
     outputs: Tensor
 
-    def __init__(self, model: specs.ModelSpec) -> None:
+    def __init__(self, spec: specs.Transformers, model: specs.ModelSpec) -> None:
         super().__init__(model)
-        assert isinstance(model.network, specs.Transformers)
-        self.spec, self.preprocess = model.network, model.preprocess
-        self.has_masks = self.spec.masks
+        self.spec, self.preprocess = spec, model.preprocess
         builder = model_class(self.has_masks)
         from transformers.initialization import no_init_weights
 
@@ -87,27 +85,25 @@ class Transformers(Network):
                 f"pass an image_size that suits it ({first_line(error)})"
             ) from error
 
-    def forward(self, images: Tensor, request: Request, limit: int, ops: Ops) -> Output:
+    def heads(self, images: Tensor, sizes: Tensor | None = None) -> QueryHeads:
         padding = {}
-        if self.preprocess.canvas != (1, 1) and self.wrapped.config.model_type != "yolos":
+        is_padded = self.preprocess.canvas != (1, 1)
+        if is_padded and self.wrapped.config.model_type != "yolos" and sizes is not None:
             rows, columns = (torch.arange(side, device=images.device) for side in images.shape[1:3])
-            widths, heights = request.sizes.T[..., None, None]
+            widths, heights = sizes.T[..., None, None]
             padding["pixel_mask"] = ((rows[:, None] < heights) & (columns < widths)).long()
         found = self.wrapped(pixel_values=nchw(images), **padding)
+        return QueryHeads(
+            found.logits, found.pred_boxes, found.pred_masks if self.has_masks else None
+        )
 
+    def decode(self, heads: QueryHeads, request: Request, limit: int, ops: Ops) -> Output:
         if self.spec.activation == "softmax":
-            scores = found.logits.softmax(-1)[..., self.outputs]
-            picks = best_class_per_query(scores, request, limit, ops)
+            top = best_class_per_query(heads.logits.softmax(-1)[..., self.outputs], request, ops)
         else:
-            scores = found.logits[..., self.outputs].sigmoid()
-            picks = ops.select(scores, request.min_score, limit, request.allowed)
-        activations, masks = [found.logits, found.pred_boxes], None
-        if self.has_masks:
-            masks = take_rows(found.pred_masks.flatten(2), picks.rows)
-            masks = masks.unflatten(2, found.pred_masks.shape[2:])
-            activations.append(masks)
-        boxes = query_boxes(found.pred_boxes, picks, request)
-        return Output(peak_of(*activations), boxes, picks.scores, picks.classes, masks)
+            scores = heads.logits[..., self.outputs].sigmoid()
+            top = ops.select(scores, request.min_scores, max(limit, scores.shape[1]))
+        return decode_queries(heads, top, request, limit, ops)
 
     def place_mask(self, grid: Floats, box: Floats, width: int, height: int) -> Mask:
         inside = grid.astype(np.float32) > 0

@@ -1,6 +1,10 @@
-"""YOLACT and YOLACT++."""
+"""YOLACT and YOLACT++ (Bolya et al., 2019 and 2020).
+
+A mask is a sum of prototypes, which span the image, weighted by its anchor's coefficients.
+"""
 
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -8,15 +12,15 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from objdet import specs
-from objdet.errors import ObjdetError
-from objdet.models.base import Floats, Network, Output, Request, peak_of, whole_image_mask
-from objdet.nn.backbones.darknet import Darknet53
-from objdet.nn.backbones.resnet import ResNet
+from objdet.models.base import Floats, Network, Output, Request, max_of, whole_image_mask
+from objdet.models.dense import DenseDecoder
+from objdet.nn.backbones import build_backbone
 from objdet.nn.fpn import FPN
-from objdet.nn.layers import Conv, Stage, conv_stack, nchw, nhwc
-from objdet.nn.tower import Tower, by_anchor
+from objdet.nn.heads import PerAnchor, Tower, by_anchor
+from objdet.nn.layers import Conv, conv_stack, nchw, nhwc
+from objdet.nn.stages import Stage
 from objdet.ops import Ops
-from objdet.ops.anchors import AnchorGrid
+from objdet.ops.anchors import AnchorGrid, Grid
 from objdet.ops.candidates import EMPTY, Candidates
 from objdet.results.masks import Mask
 
@@ -26,24 +30,30 @@ _PROTOTYPE_REACH = 4
 _WINDOW_STEP = 8
 
 
+class BodyMaps(NamedTuple):
+    levels: list[Tensor]
+    features: list[Tensor]
+    logits: list[Tensor]
+
+
 class Body(Stage):
-    """Returns the finest level, then each level's head features, then its class logits."""
+    """The backbone, the neck, the head's shared convolution and its classifier."""
+
+    named_outputs = BodyMaps
 
     def __init__(self, spec: specs.Yolact, per_cell: int, softmax_width: int) -> None:
         super().__init__()
-        first, width = spec.pyramid.first_stage, spec.pyramid.channels
-        self.trunk: ResNet | Darknet53 = (
-            ResNet(spec.trunk, first) if isinstance(spec.trunk, specs.ResNet) else Darknet53(first)
-        )
-        self.fpn = FPN(spec.pyramid, self.trunk.channels)
-        self.shared = Conv(width, 256, 3, "relu")
+        self.backbone = build_backbone(spec.backbone, spec.neck.first_stage)
+        self.neck = FPN(spec.neck, self.backbone.channels)
+        self.shared = Conv(spec.neck.channels, 256, 3, "relu")
         self.classifier = Conv(256, per_cell * softmax_width, 3)
         self.classifier.per_class(per_cell, background=True)
 
-    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        levels = self.fpn(self.trunk(nchw(images)))
+    def forward(self, images: Tensor) -> BodyMaps:
+        levels = self.neck(self.backbone(nchw(images)))
         features = [self.shared(level) for level in levels]
-        return tuple(map(nhwc, [levels[0], *features, *map(self.classifier, features)]))
+        logits = [nhwc(self.classifier(x)) for x in features]
+        return BodyMaps([nhwc(x) for x in levels], [nhwc(x) for x in features], logits)
 
 
 class ProtoNet(Stage):
@@ -73,48 +83,58 @@ class Rescorer(nn.Module):
         return overlaps.amax((2, 3)).gather(1, classes.reshape(-1, 1)).view_as(classes).float()
 
 
-class Yolact(Network):
-    has_masks = True
+class YolactHeads(NamedTuple):
+    """`logits` is [batch, anchors, softmax width], the background last.
 
-    def __init__(self, model: specs.ModelSpec) -> None:
+    The coefficients come before their tanh. The prototypes are `protonet(finest)`.
+    """
+
+    grid: Grid
+    logits: Tensor
+    deltas: PerAnchor
+    coefficients: PerAnchor
+    finest: Tensor
+
+
+class Yolact(Network):
+    def __init__(self, spec: specs.Yolact, model: specs.ModelSpec) -> None:
         super().__init__(model)
-        assert isinstance(model.network, specs.Yolact)
-        self.spec = spec = model.network
-        size = model.preprocess.size
-        if spec.rescore and isinstance(size, specs.Stretch) and min(size.height, size.width) < 249:
-            raise ObjdetError("YOLACT++ needs an image_size of 249 or more to score its masks")
         self.anchors = AnchorGrid(spec.anchors)
         per_cell = self.anchors.per_cell[0]
         self.body = Body(spec, per_cell, self.softmax_width)
         self.deltas = Tower([], Conv(256, per_cell * 4, 3, precise=True), 4)
         self.coefficients = Tower([], Conv(256, per_cell * spec.prototypes, 3), spec.prototypes)
-        self.protonet = ProtoNet(spec.pyramid.channels, spec.prototypes)
+        self.protonet = ProtoNet(spec.neck.channels, spec.prototypes)
         self.rescorer = Rescorer(self.classes) if spec.rescore else None
+        self.decoder = DenseDecoder(spec.coder, spec.top_k, fast_nms=True)
 
-    def forward(self, images: Tensor, request: Request, limit: int, ops: Ops) -> Output:
-        finest, *heads = self.body(images)
-        features, logits = heads[: len(heads) // 2], heads[len(heads) // 2 :]
-        grid = self.anchors(images, features)
-        scores = by_anchor(logits, self.softmax_width).float().softmax(-1)[..., : self.classes]
-        # The floor applies to an anchor's best class: its other classes may score lower.
-        scores = scores * (scores.amax(-1, keepdim=True) > request.floor)
-        picks = ops.select_per_class(
-            scores, request.min_score, self.spec.candidates, request.allowed
+    def heads(self, images: Tensor, sizes: Tensor | None = None) -> YolactHeads:
+        maps = self.body(images)
+        grid = self.anchors(images, maps.features)
+        return YolactHeads(
+            grid,
+            by_anchor(maps.logits, self.softmax_width),
+            self.deltas.defer(maps.features, grid),
+            self.coefficients.defer(maps.features, grid),
+            maps.levels[0],
         )
-        deltas = self.deltas(features, grid, picks, ops.static)
-        found = ops.decode(picks, deltas, grid, self.spec.coder, request.sizes)
-        found = ops.suppress(found, request.iou_threshold, limit, fast=True)
 
-        coefficients = self.coefficients(features, grid, found, ops.static).tanh()
-        masks = self._masks(finest, coefficients, found, request.sizes, ops.static)
-        activations, mask_scores = [*logits, deltas.abs(), masks], None
+    def decode(self, heads: YolactHeads, request: Request, limit: int, ops: Ops) -> Output:
+        scores = heads.logits.float().softmax(-1)[..., : self.classes]
+        # The original's threshold applies to an anchor's best class; its others may score lower.
+        scores = scores * (scores.amax(-1, keepdim=True) > request.eval_min_score)
+        found, deltas = self.decoder([scores], heads.deltas, heads.grid, request, limit, ops)
+
+        coefficients = heads.coefficients.at(found, ops.static).tanh()
+        masks = self.assemble_masks(heads.finest, coefficients, found, request.sizes, ops.static)
+        activations, mask_scores = [heads.logits, deltas.abs(), masks], None
         if self.rescorer is not None:
             mask_scores = found.scores.clamp(min=0) * self.rescorer(masks, found.classes)
             activations.append(mask_scores)
-        peak = peak_of(*activations)
-        return Output(peak, found.boxes, found.scores, found.classes, masks, mask_scores)
+        largest = max_of(*activations)
+        return Output(largest, found.boxes, found.scores, found.classes, masks, mask_scores)
 
-    def _masks(
+    def assemble_masks(
         self, finest: Tensor, coefficients: Tensor, found: Candidates, sizes: Tensor, dense: bool
     ) -> Tensor:
         """Probabilities over the whole image, zero beyond one cell around each box."""

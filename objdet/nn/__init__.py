@@ -1,1 +1,1 @@
-"""The layers and trunks that every model shares."""
+"""The layers and backbones that every model shares."""

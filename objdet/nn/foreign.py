@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from objdet.nn.layers import Affine, BatchNorm, Conv, Layer, Linear, Stage, magnitude, nchw, nhwc
+from objdet.nn.layers import Affine, BatchNorm, Conv, Layer, Linear, magnitude, nchw, nhwc
+from objdet.nn.stages import Stage
 
 # The heavy parts that tolerate 16 bits. Decoders, which refine coordinates, do not.
 _STAGES = r"Backbone|FeatureListNet|HybridEncoder|ScaleProjector|SegmentationBlock|YolosLayer"

@@ -1,4 +1,4 @@
-"""The feature pyramid."""
+"""The feature pyramid (Lin et al., 2017, "Feature Pyramid Networks for Object Detection")."""
 
 from collections.abc import Sequence
 
@@ -6,13 +6,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from objdet import specs
-from objdet.nn.layers import Activation, Conv
+from objdet.nn.layers import Conv
+from objdet.ops.activations import Activation
 
 
 class FPN(nn.Module):
-    """Maps a trunk's stages to the pyramid's levels, finest first."""
+    """Maps a backbone's NCHW stages to the pyramid's levels, finest first."""
 
-    def __init__(self, spec: specs.Pyramid, channels: Sequence[int]) -> None:
+    def __init__(self, spec: specs.FPN, channels: Sequence[int]) -> None:
         super().__init__()
         self.spec = spec
         width = spec.channels
@@ -21,7 +22,7 @@ class FPN(nn.Module):
         self.outputs = nn.ModuleList(Conv(width, width, 3, activation) for _ in channels)
         self.extras = nn.ModuleList()
         if spec.extra_from != "subsample":
-            inputs = channels[-1] if spec.extra_from == "trunk" else width
+            inputs = channels[-1] if spec.extra_from == "backbone" else width
             for index in range(spec.extra_levels):
                 self.extras.append(Conv(width if index else inputs, width, 3, stride=2))
 
@@ -35,7 +36,7 @@ class FPN(nn.Module):
                 merged = merged.mul_(0.5)
             levels.insert(0, self.outputs[index](merged))
 
-        x = {"trunk": stages[-1], "lateral": top}.get(self.spec.extra_from, levels[-1])
+        x = {"backbone": stages[-1], "lateral": top}.get(self.spec.extra_from, levels[-1])
         for index in range(self.spec.extra_levels):
             if self.spec.extra_from == "subsample":
                 x = F.max_pool2d(x, 1, stride=2)

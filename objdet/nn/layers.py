@@ -1,17 +1,15 @@
-"""Inference-only layers. BatchNorm is already folded into them, and they start without data."""
+"""Layers. BatchNorm is already folded into them, and they start without data."""
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Literal, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from objdet.ops.activations import Activation, add_and_activate
 from objdet.ops.sampling import deformed_patches
-
-Activation = Literal["none", "relu", "leaky_relu"]
-LEAKY_SLOPE = 0.1
 
 
 class ClassRows(NamedTuple):
@@ -39,7 +37,7 @@ class Layer(nn.Module):
         self.register_buffer("weight", torch.empty(shape, device="meta"))
         self.register_buffer("bias", torch.empty(shape[0], device="meta") if bias else None)
 
-    def adopt(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    def from_original(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
         """Rearrange tensors of the `original_shape`, which torch's own layer would hold."""
         return weight, bias
 
@@ -52,10 +50,10 @@ class Layer(nn.Module):
 class Affine(Layer):
     """A convolution or a linear map, with what follows it. A runtime may set `fused` to do both.
 
-    The weight of an `exposed` layer is also read by others, so it must stay as it is.
+    A layer is not `fusable` if its owner reads the weight, which fusing would repack.
     """
 
-    exposed = False
+    fusable = True
 
     def __init__(self, *shape: int, activation: Activation, precise: bool = False) -> None:
         super().__init__(*shape, precise=precise)
@@ -67,18 +65,10 @@ class Affine(Layer):
         x = x.to(self.bias.dtype)
         if self.fused is not None:
             return self.fused(x, residual)
-        return finish(self.apply_weight(x, self.bias), residual, self.activation)
+        return add_and_activate(self.apply_weight(x, self.bias), residual, self.activation)
 
     def apply_weight(self, x: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(x, self.weight, bias)
-
-
-def finish(x: Tensor, residual: Tensor | None, activation: Activation) -> Tensor:
-    if residual is not None:
-        x = x.add_(residual)
-    if activation == "leaky_relu":
-        return F.leaky_relu_(x, LEAKY_SLOPE)
-    return x.relu_() if activation == "relu" else x
 
 
 class Linear(Affine):
@@ -95,7 +85,7 @@ class MapLinear(Linear):
         super().__init__(channels * side * side, outputs, "relu")
         self.channels = channels
 
-    def adopt(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    def from_original(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
         return weight.unflatten(1, (self.channels, -1)).transpose(1, 2).flatten(1), bias
 
 
@@ -131,7 +121,7 @@ class Deconv(Conv):
         super().__init__(inputs, 4 * outputs, 1, "relu")
         self.original_shape = (inputs, outputs, 2, 2)
 
-    def adopt(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    def from_original(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
         return weight.permute(2, 3, 1, 0).reshape(self.weight.shape), bias.repeat(4)
 
 
@@ -157,31 +147,6 @@ class LayerNorm(Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         return F.layer_norm(x, self.original_shape, self.weight, self.bias)
-
-
-class Stage(nn.Module):
-    """A dense part of a network, which a backend may compile and replace as a whole.
-
-    It maps tensors to a tuple of tensors; maps are NHWC on both sides. `input_shapes` has -1 for
-    each size that varies. Only a `quantisable` stage may run in int8, and only a `replayable` one
-    as a CUDA graph.
-    """
-
-    input_shapes: Sequence[Sequence[int]] = [(-1, -1, -1, 3)]
-    quantisable = True
-    replayable = True
-    # The magnitude that its layers reach on noise, if a run has already shown it.
-    largest_activation: float | None = None
-
-    def example_shapes(self) -> list[list[int]]:
-        """Sizes that it can be traced with."""
-        return [
-            [1, *(64 if side < 0 else side for side in shape[1:])] for shape in self.input_shapes
-        ]
-
-
-def stages_of(network: nn.Module) -> dict[str, Stage]:
-    return {name: stage for name, stage in network.named_modules() if isinstance(stage, Stage)}
 
 
 class BatchNorm(NamedTuple):

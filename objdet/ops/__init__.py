@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from objdet.ops.boxes import decode
-from objdet.ops.candidates import Candidates, Picks
+from objdet.ops.candidates import Candidates, TopK
 from objdet.ops.nms import nms
 from objdet.ops.roi_align import roi_align
 from objdet.ops.select import select, select_per_class
@@ -20,16 +20,28 @@ class Ops:
     Without it, networks skip work that cannot reach the result.
     """
 
-    select: Callable[..., Picks] = select
-    select_per_class: Callable[..., Picks] = select_per_class
+    select: Callable[..., TopK] = select
+    select_per_class: Callable[..., TopK] = select_per_class
     decode: Callable[..., Candidates] = decode
     nms: Callable[..., Tensor] = nms
     roi_align: Callable[..., Tensor] = roi_align
     static: bool = False
 
     def suppress(
-        self, found: Candidates, iou_threshold: Tensor, limit: int, *, fast: bool = False
+        self,
+        found: Candidates,
+        iou_threshold: Tensor,
+        limit: int,
+        *,
+        fast: bool = False,
+        merge_classes: Tensor | None = None,
     ) -> Candidates:
-        """The best `limit` candidates that survive NMS within their class, by falling score."""
+        """The best `limit` candidates that survive NMS, by falling score.
+
+        Boxes compete within their class, or with all others if the flag `merge_classes` is set.
+        """
         found = found.take(found.scores.argsort(dim=1, descending=True, stable=True))
-        return found.take(self.nms(found, iou_threshold, limit, fast))
+        rivals = found
+        if merge_classes is not None:
+            rivals = found._replace(classes=found.classes.masked_fill(merge_classes, 0))
+        return found.take(self.nms(rivals, iou_threshold, limit, fast))

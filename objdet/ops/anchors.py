@@ -1,4 +1,4 @@
-"""Anchors from their numbers. They are counted by level, row, column and place in the cell."""
+"""Anchors from their indices. They are counted by level, row, column and place in the cell."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -60,11 +60,11 @@ class AnchorGrid(nn.Module):
         return Grid(tuple(levels), self.shapes, self.spec.offset)
 
 
-def anchors_at(grid: Grid, numbers: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The centre, size and stride of the numbered anchors, each [..., 2] of x and y."""
+def anchors_at(grid: Grid, indices: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The centre, size and stride of the anchors at `indices`, each [..., 2] of x and y."""
     fields = None
     for level in grid.levels:
-        local = numbers - level.first_anchor
+        local = indices - level.first_anchor
         cell = local // level.per_cell
         row = cell // level.columns
         own = torch.stack(

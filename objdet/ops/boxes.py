@@ -6,42 +6,46 @@ import torch
 from torch import Tensor
 
 from objdet.ops.anchors import Grid, anchors_at
-from objdet.ops.candidates import EMPTY, Candidates, Picks, take_rows
+from objdet.ops.candidates import EMPTY, Candidates, TopK, gather_rows
 from objdet.specs import BoxCoder
 
+# Detectron's cap, which lets a 16 px anchor grow to 1,000 px.
 MAX_LOG_GROWTH = math.log(1000 / 16)
 
 
 def decode(
-    picks: Picks, deltas: Tensor, references: Grid | Tensor, coder: BoxCoder, sizes: Tensor
+    top: TopK, deltas: Tensor, references: Grid | Tensor, coder: BoxCoder, sizes: Tensor
 ) -> Candidates:
-    """Apply [batch, slots, 4] `deltas` to the anchors, or the [batch, rows, 4] boxes, picked.
+    """Apply [batch, slots, 4] `deltas` to the anchors, or the [batch, rows, 4] boxes, in `top`.
+
+    Deltas are dx, dy, dw, dh, as in R-CNN (Girshick et al., 2014); boxes are x1, y1, x2, y2.
 
     `sizes` is [batch, 2], each image's width and height without padding. A slot whose box is too
     small or not finite is emptied.
     """
     fields = zip(deltas.float().unbind(-1), coder.scale, coder.shift, strict=True)
     deltas = torch.stack([delta * scale + shift for delta, scale, shift in fields], dim=-1)
-    move, growth = deltas[..., :2], deltas[..., 2:]
+    offset, log_growth = deltas[..., :2], deltas[..., 2:]
     if isinstance(references, Grid):
-        centre, size, stride = anchors_at(references, picks.rows)
+        centre, size, stride = anchors_at(references, top.indices)
     else:
-        corners = take_rows(references, picks.rows)
+        corners = gather_rows(references, top.indices)
         stride = size = corners[..., 2:] - corners[..., :2]
         centre = corners[..., :2] + 0.5 * size
 
-    centre = centre + (move.sigmoid() * stride if coder.centre == "cell" else move * size)
+    centre = centre + (offset.sigmoid() * stride if coder.centre == "cell" else offset * size)
     if coder.cap != "none":
-        growth = growth.clamp(-MAX_LOG_GROWTH if coder.cap == "both" else None, MAX_LOG_GROWTH)
-    boxes = corners_around(centre, size * growth.exp())
+        least = -MAX_LOG_GROWTH if coder.cap == "both" else None
+        log_growth = log_growth.clamp(least, MAX_LOG_GROWTH)
+    boxes = corners_around(centre, size * log_growth.exp())
 
     usable = boxes.isfinite().all(-1)
     if coder.clip:
         boxes = torch.minimum(boxes.clamp(min=0), sizes.repeat(1, 2)[:, None])
     if coder.min_side is not None:
         usable = usable & (boxes[..., 2:] - boxes[..., :2] > coder.min_side).all(-1)
-    scores = picks.scores.masked_fill(~usable, EMPTY)
-    return Candidates(scores, picks.rows, picks.classes, boxes.masked_fill(~usable[..., None], 0))
+    scores = top.scores.masked_fill(~usable, EMPTY)
+    return Candidates(scores, top.indices, top.classes, boxes.masked_fill(~usable[..., None], 0))
 
 
 def corners_around(centre: Tensor, size: Tensor) -> Tensor:

@@ -9,28 +9,33 @@ from torch import Tensor
 EMPTY = float("-inf")
 
 
-class Picks(NamedTuple):
-    """Entries of a [batch, rows, classes] score table. Every field is [batch, slots]."""
+class TopK(NamedTuple):
+    """Entries of a [batch, anchors, classes] score table. Every field is [batch, slots].
+
+    `indices` number the anchors, or whatever else the table has a row for.
+    """
 
     scores: Tensor
-    rows: Tensor
+    indices: Tensor
     classes: Tensor
 
     @staticmethod
-    def join(levels: Sequence["Picks"], first_rows: Sequence[int]) -> "Picks":
-        """Put several tables' picks side by side, numbering their rows from `first_rows`."""
+    def join(levels: Sequence["TopK"], first_indices: Sequence[int]) -> "TopK":
+        """Put several tables' entries side by side, numbering their anchors from `first_indices`."""
+        if len(levels) == 1:
+            return levels[0]
         shifted = [
-            picks._replace(rows=picks.rows + first)
-            for picks, first in zip(levels, first_rows, strict=True)
+            top._replace(indices=top.indices + first)
+            for top, first in zip(levels, first_indices, strict=True)
         ]
-        return Picks(*(torch.cat(field, dim=1) for field in zip(*shifted, strict=True)))
+        return TopK(*(torch.cat(field, dim=1) for field in zip(*shifted, strict=True)))
 
 
 class Candidates(NamedTuple):
-    """Picks with their boxes: [batch, slots, 4] of x1, y1, x2, y2 in fp32."""
+    """Selected entries with their boxes: [batch, slots, 4] of x1, y1, x2, y2 in fp32."""
 
     scores: Tensor
-    rows: Tensor
+    indices: Tensor
     classes: Tensor
     boxes: Tensor
 
@@ -39,15 +44,15 @@ class Candidates(NamedTuple):
         empty, slots = slots < 0, slots.clamp(min=0)
         return Candidates(
             self.scores.gather(1, slots).masked_fill(empty, EMPTY),
-            self.rows.gather(1, slots),
+            self.indices.gather(1, slots),
             self.classes.gather(1, slots),
-            take_rows(self.boxes, slots),
+            gather_rows(self.boxes, slots),
         )
 
 
-def take_rows(table: Tensor, rows: Tensor) -> Tensor:
-    """From [batch, rows, fields], the [batch, n] `rows` of each image."""
-    return table.gather(1, rows[..., None].expand(-1, -1, table.shape[-1]))
+def gather_rows(table: Tensor, indices: Tensor) -> Tensor:
+    """From [batch, rows, fields], each image's rows at the [batch, n] `indices`."""
+    return table.gather(1, indices[..., None].expand(-1, -1, table.shape[-1]))
 
 
 def pad_stack(images: Sequence[Tensor], fill: float) -> Tensor:

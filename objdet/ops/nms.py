@@ -6,6 +6,7 @@ from torch import Tensor
 from objdet.ops.boxes import pairwise_iou
 from objdet.ops.candidates import EMPTY, Candidates, pad_stack
 
+# Boxes compared at once: their overlaps stay in the cache, and most runs end in the first tile.
 _TILE = 256
 
 

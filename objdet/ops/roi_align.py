@@ -1,4 +1,4 @@
-"""RoIAlign over a whole pyramid."""
+"""RoIAlign (He et al., 2017, "Mask R-CNN") over a whole pyramid."""
 
 from collections.abc import Sequence
 

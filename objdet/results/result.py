@@ -55,7 +55,8 @@ class Detection:
 class Result(Sequence[Detection]):
     """An immutable sequence of detections, by falling score.
 
-    `labels` are the model's class names, which `class_ids` index.
+    `labels` are the model's class names, which `class_ids` index. For a frame of a video, `frame` is
+    its index and `time` its time in seconds.
     """
 
     boxes: NDArray[np.float32]
@@ -68,6 +69,8 @@ class Result(Sequence[Detection]):
     height: int
     source: str | None
     _image: Pixels | Path | None
+    frame: int | None = None
+    time: float | None = None
     _file_state: tuple[int, int] | None = None
 
     def __init__(
@@ -158,6 +161,10 @@ class Result(Sequence[Detection]):
     def without_image(self) -> "Result":
         """The same detections without the pixels kept for `draw`, for holding many results."""
         return self._replace(_image=None) if isinstance(self._image, np.ndarray) else self
+
+    def at_frame(self, frame: int, time: float) -> "Result":
+        """The same detections, as those of one frame of a video."""
+        return self._replace(frame=frame, time=time)
 
     def _replace(self, **changes: object) -> "Result":
         result = Result.__new__(Result)

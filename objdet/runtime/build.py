@@ -8,7 +8,8 @@ from torch import nn
 
 from objdet.checkpoints.parts import ModelParts
 from objdet.models import build_network
-from objdet.nn.layers import Affine, Layer, stages_of
+from objdet.nn.layers import Affine, Layer
+from objdet.nn.stages import stages_of
 from objdet.runtime import onednn
 from objdet.runtime.cpu import CpuEngine
 from objdet.runtime.engine import Engine
@@ -52,7 +53,7 @@ def build_engine(parts: ModelParts, target: Target) -> Engine:
         if not isinstance(layer, Layer):
             continue
         own = torch.float32 if layer.precise else dtype
-        if fusable and isinstance(layer, Affine) and not layer.exposed and onednn.supports(own):
+        if fusable and isinstance(layer, Affine) and layer.fusable and onednn.supports(own):
             layer.fused = onednn.fuse(layer, own, keep_nan=layer not in probed)
             layer.weight = layer.weight.to("meta")
         _narrow(layer, own)

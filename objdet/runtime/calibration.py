@@ -11,13 +11,12 @@ from torch import Tensor
 from objdet.errors import ObjdetError
 from objdet.files.listing import list_images
 from objdet.images import read_image
-from objdet.nn.layers import Stage, stages_of
-from objdet.runtime.engine import Engine, Settings
+from objdet.nn.stages import CALIBRATED_REGIONS, Stage, stages_of
+from objdet.options import Settings
+from objdet.runtime.engine import Engine
 from objdet.specs import Thresholds
 
 MAX_IMAGES = 100
-# R-CNN's heads see hundreds of regions an image, and the best few are as telling.
-_MAX_REGIONS = 32
 
 
 def calibration_images(folder: str | os.PathLike[str]) -> list[Path]:
@@ -33,16 +32,17 @@ def stage_inputs(engine: Engine, photos: list[Path]) -> dict[str, list[list[Tens
     """What each quantisable stage is given while the engine predicts `photos`."""
     samples: dict[str, list[list[Tensor]]] = defaultdict(list)
 
-    def record(name: str, _: Stage, inputs: tuple[Tensor, ...]) -> None:
-        samples[name].append([x[:_MAX_REGIONS].to(torch.bfloat16, copy=True) for x in inputs])
+    def record(name: str, stage: Stage, inputs: tuple[Tensor, ...]) -> None:
+        kept = map(stage.calibration_sample, inputs)
+        samples[name].append([x.to(torch.bfloat16, copy=True) for x in kept])
 
     hooks = [
         stage.register_forward_pre_hook(partial(record, name))
         for name, stage in stages_of(engine.network).items()
         if stage.quantisable
     ]
-    thresholds = Thresholds(min_score=0.05, max_detections=_MAX_REGIONS)
-    settings = Settings(thresholds, (True,) * engine.network.classes)
+    thresholds = Thresholds(min_score=0.05, max_detections=CALIBRATED_REGIONS)
+    settings = Settings.for_all_classes(thresholds, engine.network.classes)
     for photo in photos:
         engine.submit([engine.prepare(read_image(photo))], settings)()
     for hook in hooks:

@@ -4,13 +4,15 @@ import ctypes
 import mmap
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 
 from objdet.models.base import Output
-from objdet.runtime.engine import Engine, Input, Settings
+from objdet.options import Settings
+from objdet.runtime.engine import Engine, Input
 from objdet.runtime.forking import no_fork
 
 # Only glibc has it.
@@ -21,16 +23,21 @@ _MAX_GROWTH_BYTES = 128 * 2**20
 _NO_MEMORY = re.compile("can't allocate memory|not enough memory|Failed to allocate|bad_alloc")
 
 
+@contextmanager
+def memory_errors_as_on_a_gpu() -> Iterator[None]:
+    """So that one handler serves both, such as that which splits a batch."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
+            raise torch.OutOfMemoryError(str(error)) from error
+        raise
+
+
 class CpuEngine(Engine):
     def submit(self, inputs: Sequence[Input], settings: Settings) -> Callable[[], Output]:
-        with no_fork():
-            try:
-                wait = super().submit(inputs, settings)
-            except (RuntimeError, MemoryError) as error:
-                # As on a GPU, so that a batch that is too large is split.
-                if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
-                    raise torch.OutOfMemoryError(str(error)) from error
-                raise
+        with no_fork(), memory_errors_as_on_a_gpu():
+            wait = super().submit(inputs, settings)
             _HEAP.trim_if_grown()
         return wait
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +12,8 @@ from torch import Tensor
 from objdet.models.base import Network, Output, Request
 from objdet.ops import Ops
 from objdet.ops.resize import Normaliser, Size, padded_size, resize, resized_size
-from objdet.specs import Preprocess, Thresholds
+from objdet.options import Settings
+from objdet.specs import Preprocess
 
 
 class Input(NamedTuple):
@@ -23,24 +23,18 @@ class Input(NamedTuple):
     size: Size
 
 
-@dataclass(frozen=True)
-class Settings:
-    """One call's thresholds, and a flag for each class that it reports."""
-
-    thresholds: Thresholds
-    allowed: tuple[bool, ...]
-
-    def pack(self, sizes: Sequence[Size]) -> Tensor:
-        """Everything in a `Request` as one vector, so that it reaches a device in one copy."""
-        limits = self.thresholds
-        head = [limits.min_score, limits.floor, limits.iou_threshold, *self.allowed]
-        sides = [side for height, width in sizes for side in (width, height)]
-        return torch.tensor(head + sides, dtype=torch.float32, device="cpu")
+def pack(settings: Settings, sizes: Sequence[Size]) -> Tensor:
+    """Everything in a `Request` as one vector, so that it reaches a device in one copy."""
+    thresholds = settings.thresholds
+    singles = [thresholds.eval_min_score, thresholds.iou_threshold, settings.merge_classes]
+    sides = [side for height, width in sizes for side in (width, height)]
+    return torch.tensor([*singles, *settings.min_scores, *sides], dtype=torch.float32, device="cpu")
 
 
 def unpack(packed: Tensor, classes: int) -> Request:
-    sizes, allowed = packed[3 + classes :].view(-1, 2), packed[3 : 3 + classes] > 0
-    return Request(sizes, packed[0], packed[1], packed[2], allowed)
+    eval_min_score, iou_threshold, merge_classes = packed[:3]
+    min_scores, sizes = packed[3 : 3 + classes], packed[3 + classes :].view(-1, 2)
+    return Request(sizes, min_scores, eval_min_score, iou_threshold, merge_classes > 0)
 
 
 class Engine:
@@ -75,7 +69,7 @@ class Engine:
         return lambda: output
 
     def run(self, inputs: Sequence[Input], settings: Settings) -> Output:
-        packed = settings.pack([image.size for image in inputs]).to(self.device)
+        packed = pack(settings, [image.size for image in inputs]).to(self.device)
         limit = settings.thresholds.max_detections
         return self.forward(self.collate(inputs), packed, limit, self.ops)
 

@@ -4,11 +4,13 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
 import torch
 
+from objdet.checkpoints.migrations import key_as_version_1, spec_as_version_1
 from objdet.checkpoints.parts import ModelParts
 from objdet.specs import Spec, Transformers
 
@@ -33,7 +35,10 @@ def first_release_fingerprints(parts: ModelParts) -> Iterator[str]:
 
     It hashed no tags, and all of a transformers config, with the version that was then installed.
     """
-    spec = parts.spec.model_dump(mode="json", exclude_defaults=True)
+    spec = spec_as_version_1(parts.spec.model_dump(mode="json", exclude_defaults=True))
+    family = parts.spec.network.family
+    weights = {key_as_version_1(key, family): tensor for key, tensor in parts.weights.items()}
+    parts = replace(parts, weights=weights)
     yield _digest(spec, parts)
     if not isinstance(network := parts.spec.network, Transformers):
         return

@@ -16,12 +16,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from objdet.nn.layers import LEAKY_SLOPE, Activation, Affine, Conv, Linear, nchw
+from objdet.nn.layers import Affine, Conv, Linear, nchw
+from objdet.ops.activations import ACTIVATIONS, Activation
 
 Fused = Callable[[Tensor, Tensor | None], Tensor]
 
 # No layer has been seen to need more. Past it, oneDNN converts a weight on each call.
 _MAX_LAYOUTS = 4
+# The only activations that PyTorch lets oneDNN apply after adding a residual.
+_AFTER_A_SUM: tuple[Activation, ...] = ("none", "relu")
 _RECENT_SHAPES = 16
 _ALIGNMENT = 64
 
@@ -64,13 +67,13 @@ def _try_operators(dtype: torch.dtype) -> None:
     cases: list[tuple[Affine, Tensor, Tensor | None]] = [
         (Linear(4, 4, "relu"), integers(2, 4), None),
         *((Conv(4, 4, 1, activation), maps, None) for activation in get_args(Activation)),
-        *((Conv(4, 4, 1, activation), maps, maps) for activation in ("none", "relu")),
+        *((Conv(4, 4, 1, activation), maps, maps) for activation in _AFTER_A_SUM),
     ]
     for layer, x, residual in cases:
         layer.weight, layer.bias = integers(*layer.weight.shape), integers(4)
         addend = None if residual is None else residual.to(dtype, copy=True)
         actual = fuse(layer, dtype)(x.to(dtype), addend)
-        if not torch.allclose(actual.float(), layer(x, residual), rtol=0.01):
+        if not torch.allclose(actual.float(), layer(x, residual), rtol=0.01, atol=1e-3):
             raise RuntimeError("a test layer gave a wrong answer")
 
 
@@ -102,7 +105,6 @@ class _FusedConv:
         padding, stride, dilation = ((n, n) for n in (layer.padding, layer.stride, layer.dilation))
         self.geometry = _Geometry(padding, stride, dilation, layer.groups)
         self.activation = activation
-        self.scalars = [LEAKY_SLOPE] if activation == "leaky_relu" else []
         self.packed: dict[bytes, Tensor] = {}
         self.recent_shapes: deque[torch.Size] = deque(maxlen=_RECENT_SHAPES)
 
@@ -110,10 +112,13 @@ class _FusedConv:
         ops = torch.ops.mkldnn
         x = x.contiguous(memory_format=torch.channels_last)
         arguments = (x, self._weight_for(x.shape), self.bias, *self.geometry)
-        if residual is None and self.activation != "leaky_relu" and self._is_churning(x.shape):
+        if residual is None and self.activation in _AFTER_A_SUM and self._is_churning(x.shape):
             residual = self._zero_output(x.shape)
         if residual is None:
-            output = ops._convolution_pointwise(*arguments, self.activation, self.scalars, "")
+            rule = ACTIVATIONS[self.activation]
+            output = ops._convolution_pointwise(
+                *arguments, rule.onednn_name, rule.onednn_scalars, ""
+            )
         else:
             after = None if self.activation == "none" else self.activation
             add_into = ops._convolution_pointwise_.binary
@@ -173,11 +178,13 @@ def _layout_of(
 def _fused_linear(layer: Affine, dtype: torch.dtype, activation: Activation) -> Fused:
     ops = torch.ops.mkldnn
     weight = ops._reorder_linear_weight(layer.weight.to(dtype), 1000)
-    bias = layer.bias.to(dtype)
+    bias, rule = layer.bias.to(dtype), ACTIVATIONS[activation]
 
     def run(x: Tensor, residual: Tensor | None) -> Tensor:
         assert residual is None
-        output: Tensor = ops._linear_pointwise(x, weight, bias, activation, [], "")
+        output: Tensor = ops._linear_pointwise(
+            x, weight, bias, rule.onednn_name, rule.onednn_scalars, ""
+        )
         return output
 
     return run

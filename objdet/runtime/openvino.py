@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 from weakref import WeakSet
@@ -20,7 +21,8 @@ from torch import Tensor, nn
 from objdet.checkpoints.parts import ModelParts
 from objdet.errors import import_extra
 from objdet.files.cache import cache_dir
-from objdet.nn.layers import Layer, Stage, stages_of
+from objdet.nn.layers import Layer
+from objdet.nn.stages import Stage, restore_outputs, stages_of
 from objdet.runtime import forking
 from objdet.runtime.calibration import calibration_images, stage_inputs
 from objdet.runtime.engine import Engine
@@ -73,11 +75,12 @@ class CompiledStage(nn.Module):
                 # Maps are large, and widening them would be much of their cost.
                 if self.bf16 and len(port.get_partial_shape()) == 4:
                     side(index).tensor().set_element_type(ov.Type.bf16)
+        self.named_outputs = stage.named_outputs
         self.model = ports.build()
         self.input_types = [port.get_element_type() for port in self.model.inputs]
         self.request = _RUNTIME.compile(self)
 
-    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def forward(self, *inputs: Tensor) -> Any:
         ov = import_quietly("openvino")
         if self.request is None:
             self.request = _RUNTIME.compile(self)
@@ -89,12 +92,13 @@ class CompiledStage(nn.Module):
         # Idle, they would spin on the cores that OpenVINO needs.
         forking.stop_openmp_workers()
         self.request.infer(share_outputs=True)
-        return tuple(
+        outputs = tuple(
             torch.from_numpy(output.data.view(np.int16)).view(torch.bfloat16)
             if output.element_type == ov.Type.bf16
             else torch.from_numpy(output.data)
             for output in self.request.output_tensors
         )
+        return restore_outputs(self.named_outputs, outputs)
 
 
 class _Runtime:
@@ -158,6 +162,7 @@ def compile_stages(
     ov = import_quietly("openvino")
     photos = [] if calibration is None else calibration_images(calibration)
     identity = [fingerprint(parts), ov.get_version(), _code_digest()]
+    identity += _libraries_behind(engine.network)
     identity += [hashlib.sha256(photo.read_bytes()).hexdigest() for photo in photos]
     folder = cache_dir() / "openvino" / hashlib.sha256("".join(identity).encode()).hexdigest()[:24]
     stages = stages_of(engine.network)
@@ -173,12 +178,24 @@ def compile_stages(
         engine.network.set_submodule(name, CompiledStage(models[name], stage, precision))
 
 
+class _Flattened(nn.Module):
+    def __init__(self, stage: Stage) -> None:
+        super().__init__()
+        self.stage = stage
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        outputs = self.stage(*inputs)
+        return tuple(chain(*outputs) if self.stage.named_outputs else outputs)
+
+
 def _convert(stage: Stage) -> Any:
     example = tuple(torch.zeros(shape, dtype=torch.float32) for shape in stage.example_shapes())
     shapes = [list(shape) for shape in stage.input_shapes]
     # OpenVINO traces with torch.jit, which warns that it is deprecated.
     with warnings.catch_warnings(action="ignore"):
-        return import_quietly("openvino").convert_model(stage, example_input=example, input=shapes)
+        return import_quietly("openvino").convert_model(
+            _Flattened(stage), example_input=example, input=shapes
+        )
 
 
 @_keeping_signal_stack()
@@ -211,6 +228,12 @@ def _write(folder: Path, models: dict[str, Any]) -> None:
             if folder.exists():
                 folder.rename(Path(scratch, "unreadable"))
             fresh.rename(folder)
+
+
+def _libraries_behind(network: nn.Module) -> list[str]:
+    """The version of each library that has a module in the network, since that code is traced."""
+    libraries = {type(module).__module__.partition(".")[0] for module in network.modules()}
+    return [getattr(sys.modules[name], "__version__", "") for name in sorted(libraries)]
 
 
 @cache

@@ -8,7 +8,8 @@ noise is far from it on any photo. The weights are checked too, for layers that 
 import torch
 from torch import Tensor, nn
 
-from objdet.nn.layers import Layer, Stage, magnitude, stages_of
+from objdet.nn.layers import Layer, magnitude
+from objdet.nn.stages import Stage, stages_of
 
 # Two stages in a row at this limit still leave a factor of 1e22.
 _LIMIT = 1e8

@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -13,14 +14,16 @@ import torch
 from numpy.typing import NDArray
 
 from objdet.checkpoints.parts import ModelParts
-from objdet.errors import ObjdetError
-from objdet.images import ImageSource, read_image, source_path
+from objdet.errors import ImageError, ObjdetError
+from objdet.images import Frame, ImageSource, read_image, source_path
 from objdet.models.base import Output
 from objdet.ops.resize import Size, padded_size
+from objdet.options import Settings
 from objdet.results import Result
 from objdet.runtime.batching import finished, group, in_order, until_failure
 from objdet.runtime.build import build_engine, plain_engine
-from objdet.runtime.engine import Engine, Input, Settings
+from objdet.runtime.cpu import memory_errors_as_on_a_gpu
+from objdet.runtime.engine import Engine, Input
 from objdet.runtime.target import Target
 
 Outcome = Result | ObjdetError
@@ -34,13 +37,17 @@ _BATCHES_AHEAD = 2
 
 @dataclass(frozen=True)
 class Photo:
-    """`kept` holds the pixels for drawing, where there is no path to read them from again."""
+    """`kept` holds the pixels for drawing, where there is no path to read them from again.
+
+    `moment` is a video frame's index and time.
+    """
 
     input: Input
     width: int
     height: int
     path: str | None
     kept: NDArray[np.uint8] | None
+    moment: tuple[int, float] | None
 
 
 _Read = tuple[int, Photo | ObjdetError]
@@ -53,6 +60,16 @@ def own_pixels(source: ImageSource) -> NDArray[np.uint8]:
     return pixels.copy() if isinstance(source, np.ndarray | torch.Tensor) else pixels
 
 
+@contextmanager
+def blaming_the_image(path: str | None) -> Iterator[None]:
+    """For work whose memory grows with one image, so that a run can go on without it."""
+    try:
+        with memory_errors_as_on_a_gpu():
+            yield
+    except torch.OutOfMemoryError as error:
+        raise ImageError(f"{path or 'the image'} is too big for the memory that is free") from error
+
+
 class Pipeline:
     def __init__(self, parts: ModelParts, target: Target) -> None:
         self.parts, self.target = parts, target
@@ -61,7 +78,10 @@ class Pipeline:
     def read(self, source: ImageSource) -> Photo:
         pixels, path = own_pixels(source), source_path(source)
         height, width = pixels.shape[:2]
-        return Photo(self.engine.prepare(pixels), width, height, path, None if path else pixels)
+        with blaming_the_image(path):
+            prepared = self.engine.prepare(pixels)
+        moment = (source.index, source.time) if isinstance(source, Frame) else None
+        return Photo(prepared, width, height, path, None if path else pixels, moment)
 
     def start(self, photos: Sequence[Photo], settings: Settings) -> Callable[[], list[Result]]:
         """Start photos of one padded size; the function returned waits for their results."""
@@ -70,9 +90,9 @@ class Pipeline:
 
         def finish() -> list[Result]:
             output = wait()
-            if not math.isfinite(output.peak) and self.target.precision != "fp32":
+            if not math.isfinite(output.max_activation) and self.target.precision != "fp32":
                 output = self._wide_engine.submit(inputs, settings)()
-            if not math.isfinite(output.peak):
+            if not math.isfinite(output.max_activation):
                 raise ObjdetError(
                     f"{self.parts.name} computes NaN or infinite values even in fp32: "
                     "its weights are damaged or do not suit its pre-processing"
@@ -164,7 +184,8 @@ class Pipeline:
         placed = output.boxes.numpy()[index] * scale
         boxes = placed.clip(0, np.array([width, height] * 2, np.float32))
         scores = output.scores.numpy()[index]
-        keep = scores > settings.thresholds.min_score
+        classes = output.classes.numpy()[index]
+        keep = scores > np.array(settings.min_scores, np.float32)[classes]
         if self.parts.spec.drop_empty:
             keep &= (boxes[:, 2:] > boxes[:, :2]).all(1)
 
@@ -174,10 +195,10 @@ class Pipeline:
             masks = [place(grids[slot], placed[slot], width, height) for slot in keep.nonzero()[0]]
         if output.mask_scores is not None:
             mask_scores = output.mask_scores.numpy()[index][keep]
-        return Result(
+        result = Result(
             boxes[keep],
             scores[keep],
-            output.classes.numpy()[index][keep],
+            classes[keep],
             labels=self.parts.labels,
             width=width,
             height=height,
@@ -186,6 +207,7 @@ class Pipeline:
             mask_scores=mask_scores,
             pixels=photo.kept,
         )
+        return result.at_frame(*photo.moment) if photo.moment else result
 
 
 def _numbered(positions: Sequence[int], finish: Callable[[], list[Result]]) -> Batch:

@@ -1,7 +1,6 @@
 """Choosing the device, the precision and the backend."""
 
 import logging
-import platform
 import re
 from dataclasses import dataclass
 from functools import cache
@@ -13,7 +12,8 @@ from typing import Literal, get_args
 import torch
 
 from objdet.errors import ObjdetError, unknown_name
-from objdet.specs import RCNN, ModelSpec, Yolact
+from objdet.runtime import onednn
+from objdet.specs import ModelSpec
 
 Precision = Literal["auto", "fp32", "fp16", "bf16", "int8"]
 Backend = Literal["auto", "torch", "openvino"]
@@ -57,7 +57,9 @@ class Target:
             )
         openvino = needs_openvino
         if self.backend == "auto" and openvino_fits and spec is not None:
-            openvino |= _openvino_pays(spec)
+            # It was measured on x86 alone.
+            is_at_hand = onednn.is_x86() and find_spec("openvino") is not None
+            openvino |= is_at_hand and spec.network.suits_openvino
         return Target(str(device), precision, "openvino" if openvino else "torch", self.calibration)
 
 
@@ -68,22 +70,10 @@ def native_precision(device: torch.device) -> Precision:
     return _cpu_precision() if device.type == "cpu" else "fp32"
 
 
-def is_x86() -> bool:
-    return platform.machine().lower() in ("x86_64", "amd64")
-
-
 def _cpu_precision() -> Precision:
-    native = is_x86() and torch.cpu._is_avx512_bf16_supported()
-    # This second check also respects a cap that ONEDNN_MAX_CPU_ISA sets.
-    usable = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return "bf16" if native and usable else "fp32"
-
-
-def _openvino_pays(spec: ModelSpec) -> bool:
-    """As measured, on x86 alone: it gains nothing for R-CNN or YOLACT, and samples slowly."""
-    deformable = any(getattr(getattr(spec.network, "trunk", None), "deformable", ()))
-    suits = not deformable and not isinstance(spec.network, RCNN | Yolact)
-    return suits and is_x86() and find_spec("openvino") is not None
+    # oneDNN also emulates bf16, slowly, so the instructions must be there too.
+    is_native = getattr(torch.cpu, "_is_avx512_bf16_supported", bool)
+    return "bf16" if is_native() and onednn.supports(torch.bfloat16) else "fp32"
 
 
 def _device(name: str) -> torch.device:

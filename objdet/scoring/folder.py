@@ -11,13 +11,13 @@ from typing import BinaryIO, Unpack
 from objdet.errors import ObjdetError, import_extra
 from objdet.files.paths import expand_home
 from objdet.images import count_pages
-from objdet.options import positive
+from objdet.options import BatchOptions, whole_number
 from objdet.scoring.drawings import Drawings, without_drawings
 from objdet.scoring.files import check_not_input
 from objdet.scoring.journal import Journal
 from objdet.scoring.ray_data import ray_rows
 from objdet.scoring.ray_session import ray_session
-from objdet.scoring.rows import ModelSource, Options, image_rows, ready_model
+from objdet.scoring.rows import ModelSource, image_rows, ready_model
 from objdet.scoring.run import Run
 from objdet.scoring.settings import run_settings
 from objdet.scoring.sources import Sources, StrPath, find_sources, is_video
@@ -39,7 +39,7 @@ def score_folder(
     ray_address: str | None = None,
     ray_workers: int | None = None,
     progress: bool = True,
-    **options: Unpack[Options],
+    **options: Unpack[BatchOptions],
 ) -> Summary:
     """Give every image of `source` one row in `output`, carrying on from any earlier run.
 
@@ -62,8 +62,8 @@ def score_folder(
     listed in the summary; it does not raise.
     """
     on_ray = ray or ray_address is not None
-    stride = positive("stride", stride)
-    ray_workers = None if ray_workers is None else positive("ray_workers", ray_workers)
+    stride = whole_number("stride", stride)
+    ray_workers = None if ray_workers is None else whole_number("ray_workers", ray_workers)
     if ray_workers is not None and not on_ray:
         raise ObjdetError("ray_workers needs ray or ray_address")
     if "" in (draw, yolo):

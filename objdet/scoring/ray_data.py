@@ -13,8 +13,9 @@ from PIL import Image
 
 import objdet
 from objdet.errors import ObjdetError
+from objdet.options import BatchOptions
 from objdet.scoring.ray_session import import_ray
-from objdet.scoring.rows import Options, Scored, encode_row, image_rows, make_row, ready_model
+from objdet.scoring.rows import Scored, encode_row, image_rows, make_row, ready_model
 
 if TYPE_CHECKING:
     from objdet.detector import Detector
@@ -39,7 +40,7 @@ class RayPredictor:
         model: Any,
         *,
         column: str = "path",
-        **options: Unpack[Options],
+        **options: Unpack[BatchOptions],
     ) -> None:
         ray = import_ray()
         if isinstance(model, ray.ObjectRef):
@@ -80,7 +81,7 @@ class _KeyScorer:
     """The actor behind `ray_rows`. Keys travel as bytes, since Arrow's strings must be UTF-8."""
 
     def __init__(
-        self, model: Any, root: Path, options: Options, pixel_limit: int | None, attempts: Any
+        self, model: Any, root: Path, options: BatchOptions, pixel_limit: int | None, attempts: Any
     ) -> None:
         # This process is objdet's own, and must refuse just the images that the driver would.
         Image.MAX_IMAGE_PIXELS = pixel_limit
@@ -117,7 +118,12 @@ def _pixel_limit() -> int | None:
 
 
 def ray_rows(
-    model: "Detector", root: Path, keys: Sequence[str], options: Options, *, workers: int | None
+    model: "Detector",
+    root: Path,
+    keys: Sequence[str],
+    options: BatchOptions,
+    *,
+    workers: int | None,
 ) -> Iterator[list[Scored]]:
     """Like `image_rows`, over one actor per GPU or per few cores. Ray restarts one that dies."""
     ray = import_ray()

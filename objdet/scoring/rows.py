@@ -4,11 +4,11 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from objdet.errors import ObjdetError
 from objdet.images import Frame
-from objdet.options import choose_classes
+from objdet.options import BatchOptions
 from objdet.results import Result
 from objdet.runtime import batching
 from objdet.scoring.stamps import Stamp, take_stamp
@@ -24,18 +24,7 @@ ModelSource: TypeAlias = "Detector | Callable[[], Detector]"
 _STAMP_THREADS = 4
 
 
-class Options(TypedDict, total=False):
-    """The keyword arguments of `Detector.predict_many`."""
-
-    batch_size: int | None
-    min_score: float | None
-    iou_threshold: float | None
-    max_detections: int | None
-    classes: Sequence[str | int] | None
-    tile: int | None
-
-
-def ready_model(model: ModelSource, options: Options) -> tuple["Detector", Options]:
+def ready_model(model: ModelSource, options: BatchOptions) -> tuple["Detector", BatchOptions]:
     """The model, loaded now if it was put off, and the options once it has accepted them."""
     detector = model() if callable(model) else model
     if (classes := options.get("classes")) is not None:
@@ -56,10 +45,6 @@ def _typed_classes(text: str | int, labels: Sequence[str]) -> list[str | int]:
     return [int(part) if part.isdecimal() and part not in labels else part for part in parts]
 
 
-def chosen_classes(labels: Sequence[str], classes: Sequence[str | int] | None) -> list[int]:
-    return [number for number, chosen in enumerate(choose_classes(labels, classes)) if chosen]
-
-
 def make_row(key: str | None, path: object, outcome: Result | ObjdetError) -> Row:
     if isinstance(outcome, ObjdetError):
         # The key names the file, and a results file should not depend on where the folder lies.
@@ -74,7 +59,7 @@ def encode_row(row: Row) -> bytes:
 
 
 def image_rows(
-    model: "Detector", root: Path, keys: Sequence[str], options: Options
+    model: "Detector", root: Path, keys: Sequence[str], options: BatchOptions
 ) -> Iterator[list[Scored]]:
     """The rows of each batch as it ends."""
     stamps: dict[int, Stamp | None] = {}
@@ -108,7 +93,7 @@ def in_order(batches: Iterator[list[Scored]], keys: Sequence[str]) -> Iterator[l
 
 
 def frame_rows(
-    model: "Detector", root: Path, key: str, frames: Iterator[Frame], options: Options
+    model: "Detector", root: Path, key: str, frames: Iterator[Frame], options: BatchOptions
 ) -> Iterator[Row]:
     """A row for each frame or page, then an error row if the file breaks."""
     moments: list[tuple[int, float]] = []

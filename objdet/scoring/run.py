@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, BinaryIO
 
 from objdet.errors import ObjdetError
 from objdet.images import Frame, read_image, read_pages
+from objdet.options import BatchOptions
 from objdet.scoring.drawings import Drawings
 from objdet.scoring.journal import Journal
 from objdet.scoring.progress import progress_bar
-from objdet.scoring.rows import Options, Row, Scored, encode_row, frame_rows, in_order
+from objdet.scoring.rows import Row, Scored, encode_row, frame_rows, in_order
 from objdet.scoring.sources import Sources, is_video
 from objdet.scoring.stamps import take_stamp
 from objdet.scoring.summary import Failure, Summary
@@ -50,7 +51,7 @@ class Run:
     output: Journal | BinaryIO | None
     drawings: Drawings | None
     yolo: YoloLabels | None
-    options: Options
+    options: BatchOptions
     stride: int
     page_counts: Mapping[str, int]
     pages: bool

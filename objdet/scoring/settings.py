@@ -1,10 +1,9 @@
 """What a run's rows were made with, and whether another run may add to them."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
-from objdet.options import choose_thresholds
-from objdet.scoring.rows import Options, chosen_classes
+from objdet.options import NEVER, BatchOptions, Options, choose_settings, class_ids
 
 if TYPE_CHECKING:
     from objdet.detector import Detector
@@ -14,24 +13,22 @@ Settings: TypeAlias = dict[str, Any]
 _AUTO = "auto_precision"
 
 
-def run_settings(model: "Detector", options: Options, stride: int) -> Settings:
+def run_settings(model: "Detector", options: BatchOptions, stride: int) -> Settings:
     """Whatever changes a row, with defaults filled in, so that naming a default changes nothing."""
-    limits = choose_thresholds(
-        model.thresholds,
-        options.get("min_score"),
-        options.get("iou_threshold"),
-        options.get("max_detections"),
-    )
-    classes, tile = options.get("classes"), options.get("tile")
+    asked = {name: value for name, value in options.items() if name != "batch_size"}
+    settings = choose_settings(model.thresholds, model.labels, cast(Options, asked))
+    limits, classes = settings.thresholds, options.get("classes")
+    is_per_class = isinstance(options.get("min_score"), Mapping)
     return {
         "fingerprint": model.fingerprint,
         "precision": model.precision,
         _AUTO: model.requested.precision == "auto",
-        "min_score": limits.min_score,
+        "min_score": list(settings.min_scores) if is_per_class else limits.min_score,
         "iou_threshold": limits.iou_threshold,
         "max_detections": limits.max_detections,
-        "classes": None if classes is None else chosen_classes(model.labels, classes),
-        "tile": tile and int(tile),
+        "classes": None if classes is None else class_ids(model.labels, classes),
+        "tile": settings.tile,
+        "merge_classes": settings.merge_classes or None,
         "stride": stride,
     }
 
@@ -60,4 +57,6 @@ def _from_first_release(settings: Settings, model: "Detector") -> Settings:
     recorded = settings.get("fingerprint", "")
     if recorded != model.fingerprint and recorded in first_release_fingerprints(model.parts):
         recorded = model.fingerprint
+    if not model.parts.spec.network.uses_nms:
+        settings = settings | {"iou_threshold": NEVER}  # It recorded one that it never applied.
     return settings | {"fingerprint": recorded, _AUTO: settings.get("precision") != "int8"}

@@ -87,6 +87,18 @@ def merge_views(
     )
 
 
+def without_rival_classes(result: Result, iou_threshold: float) -> Result:
+    """Greedy NMS between classes, for an object that two views named differently."""
+    pairs = np.sort(overlapping_pairs(result.boxes, np.zeros_like(result.class_ids)), axis=0)
+    better, worse = pairs[:, np.argsort(pairs[0], kind="stable")]
+    is_rival = _iou(result.boxes[better], result.boxes[worse]) > iou_threshold
+    is_rival &= result.class_ids[better] != result.class_ids[worse]
+    is_kept = np.ones(len(result), bool)
+    for winner, loser in zip(better[is_rival].tolist(), worse[is_rival].tolist(), strict=True):
+        is_kept[loser] &= not is_kept[winner]
+    return result[is_kept]
+
+
 def _gather(views: Sequence[View], results: Sequence[Result]) -> _Sightings:
     view_ids = np.repeat(np.arange(len(views)), [len(result) for result in results])
     frames = np.array(views, np.float32)[view_ids]
@@ -137,7 +149,10 @@ def _links(seen: _Sightings) -> Indices:
 
 def _box_iou(seen: _Sightings, first: Indices, second: Indices) -> Floats:
     shared = intersect(seen.frames[first], seen.frames[second])
-    one, other = intersect(seen.boxes[first], shared), intersect(seen.boxes[second], shared)
+    return _iou(intersect(seen.boxes[first], shared), intersect(seen.boxes[second], shared))
+
+
+def _iou(one: Floats, other: Floats) -> Floats:
     common = area(intersect(one, other))
     iou: Floats = common / (area(one) + area(other) - common).clip(min=1e-9)
     return iou

@@ -2,25 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from numbers import Integral
 
 import numpy as np
 
-from objdet.errors import ObjdetError
 from objdet.images import Pixels
 from objdet.results import Result
 from objdet.tiling.merge import View, merge_views
 
 _OVERLAP = 0.2  # The least share of a tile that its neighbour sees too.
-_SMALLEST_TILE = 32
-
-
-def check_tile(tile: object) -> None:
-    """Refuse a tile side that is not a sensible number of pixels."""
-    if not isinstance(tile, Integral) or int(tile) < _SMALLEST_TILE:
-        raise ObjdetError(
-            f"tile must be a whole number of pixels, at least {_SMALLEST_TILE}, not {tile!r}"
-        )
 
 
 def plan_views(width: int, height: int, tile: int) -> Sequence[View]:
@@ -46,7 +35,6 @@ def predict_tiled(
 
     Without a `source`, the result keeps `pixels` for drawing.
     """
-    check_tile(tile)
     views = plan_views(pixels.shape[1], pixels.shape[0], tile)
     crops = (pixels[view.y1 : view.y2, view.x1 : view.x2] for view in views)
     results = [result.without_image() for result in predict_many(crops)]

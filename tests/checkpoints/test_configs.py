@@ -222,7 +222,7 @@ def test_detectron2s_stored_buffers_must_agree_with_the_settings(tmp_path):
     advice = re.findall(r"(SIZES|ASPECT_RATIOS): (\[\[.*?\]\])", str(caught.value))
     changes = {f"MODEL.ANCHOR_GENERATOR.{key}": json.loads(value) for key, value in advice}
     spec = from_folder(tmp_path, json.loads(detectron2_config(changes)), small)
-    assert spec.network.proposals.anchors.sizes == ((8,), (16,), (32,), (64,), (128,))
+    assert spec.network.rpn.anchors.sizes == ((8,), (16,), (32,), (64,), (128,))
 
 
 def test_a_hand_written_detectron2_config_inherits(from_yaml, tmp_path):
@@ -257,16 +257,16 @@ def test_configs_saved_on_windows(from_yaml, tmp_path):
         ("INPUT.MIN_SIZE_TEST", 0, "preprocess.size", None),
         ("INPUT.MAX_SIZE_TEST", 2**62, "preprocess.size.longer", 2**62),
         ("MODEL.PIXEL_STD", [57, 58, 59], "preprocess.std", (57, 58, 59)),
-        ("MODEL.RESNETS.STRIDE_IN_1X1", False, "network.trunk.stride_in_1x1", False),
-        ("MODEL.RESNETS.DEPTH", 152, "network.trunk.blocks", (3, 8, 36, 3)),
-        ("MODEL.FPN.FUSE_TYPE", "avg", "network.pyramid.fuse", "mean"),
-        ("MODEL.ANCHOR_GENERATOR.OFFSET", 0.5, "network.proposals.anchors.offset", 0.5),
-        ("MODEL.PROPOSAL_GENERATOR.MIN_SIZE", 8, "network.proposals.coder.min_side", 8),
-        ("MODEL.RPN.CONV_DIMS", [-1, 64], "network.proposals.convs", (256, 64)),
-        ("MODEL.RPN.NMS_THRESH", 0.6, "network.proposals.iou_threshold", 0.6),
-        ("MODEL.RPN.PRE_NMS_TOPK_TEST", 70, "network.proposals.candidates", 70),
-        ("MODEL.RPN.POST_NMS_TOPK_TEST", 70, "network.proposals.count", 70),
-        ("MODEL.RPN.BBOX_REG_WEIGHTS", [2] * 4, "network.proposals.coder.scale", (0.5,) * 4),
+        ("MODEL.RESNETS.STRIDE_IN_1X1", False, "network.backbone.stride_in_1x1", False),
+        ("MODEL.RESNETS.DEPTH", 152, "network.backbone.blocks", (3, 8, 36, 3)),
+        ("MODEL.FPN.FUSE_TYPE", "avg", "network.neck.fuse", "mean"),
+        ("MODEL.ANCHOR_GENERATOR.OFFSET", 0.5, "network.rpn.anchors.offset", 0.5),
+        ("MODEL.PROPOSAL_GENERATOR.MIN_SIZE", 8, "network.rpn.coder.min_side", 8),
+        ("MODEL.RPN.CONV_DIMS", [-1, 64], "network.rpn.convs", (256, 64)),
+        ("MODEL.RPN.NMS_THRESH", 0.6, "network.rpn.iou_threshold", 0.6),
+        ("MODEL.RPN.PRE_NMS_TOPK_TEST", 70, "network.rpn.top_k", 70),
+        ("MODEL.RPN.POST_NMS_TOPK_TEST", 70, "network.rpn.count", 70),
+        ("MODEL.RPN.BBOX_REG_WEIGHTS", [2] * 4, "network.rpn.coder.scale", (0.5,) * 4),
         ("MODEL.ROI_HEADS.IN_FEATURES", ["p2", "p3"], "network.box_head.pooler.levels", 2),
         ("MODEL.ROI_BOX_HEAD.POOLER_TYPE", "ROIAlign", "network.box_head.pooler.aligned", False),
         (
@@ -280,7 +280,7 @@ def test_configs_saved_on_windows(from_yaml, tmp_path):
         ("MODEL.ROI_HEADS.NMS_THRESH_TEST", 0.4, "thresholds.iou_threshold", 0.4),
         ("MODEL.ROI_HEADS.SCORE_THRESH_TEST", 0.7, "thresholds.min_score", 0.7),
         ("MODEL.ROI_HEADS.SCORE_THRESH_TEST", 0.1, "thresholds.min_score", 0.3),
-        ("MODEL.ROI_HEADS.SCORE_THRESH_TEST", 0.1, "thresholds.floor", 0.1),
+        ("MODEL.ROI_HEADS.SCORE_THRESH_TEST", 0.1, "thresholds.eval_min_score", 0.1),
         ("TEST.DETECTIONS_PER_IMAGE", 500, "thresholds.max_detections", 500),
     ],
 )
@@ -501,14 +501,14 @@ RESIZE = "test_dataloader.dataset.pipeline.1"
         ("test_dataloader.dataset.pipeline.0.to_float32", True, "preprocess.filter", "float"),
         ("model.data_preprocessor.pad_size_divisor", 64, "preprocess.pad_to", 64),
         ("model.backbone.norm_cfg", {"type": "SyncBN", "eps": 1e-3}, "norm_eps", 1e-3),
-        ("model.neck.add_extra_convs", "on_lateral", "network.pyramid.extra_from", "lateral"),
-        ("model.neck.add_extra_convs", True, "network.pyramid.extra_from", "trunk"),
-        ("model.neck.upsample_cfg.mode", "bilinear", "network.pyramid.upsample", "bilinear"),
-        (f"{ANCHORS}.center_offset", 0.5, "network.proposals.anchors.offset", 0.5),
-        (f"{ANCHORS}.scale_major", False, "network.proposals.anchors.outer_loop", "size"),
-        (f"{ANCHORS}.base_sizes", [3] * 5, "network.proposals.anchors.sizes", ((12, 30),) * 5),
-        ("model.test_cfg.rpn.min_bbox_size", 4, "network.proposals.coder.min_side", 4),
-        ("model.test_cfg.rpn.max_per_img", 300, "network.proposals.count", 300),
+        ("model.neck.add_extra_convs", "on_lateral", "network.neck.extra_from", "lateral"),
+        ("model.neck.add_extra_convs", True, "network.neck.extra_from", "backbone"),
+        ("model.neck.upsample_cfg.mode", "bilinear", "network.neck.upsample", "bilinear"),
+        (f"{ANCHORS}.center_offset", 0.5, "network.rpn.anchors.offset", 0.5),
+        (f"{ANCHORS}.scale_major", False, "network.rpn.anchors.outer_loop", "size"),
+        (f"{ANCHORS}.base_sizes", [3] * 5, "network.rpn.anchors.sizes", ((12, 30),) * 5),
+        ("model.test_cfg.rpn.min_bbox_size", 4, "network.rpn.coder.min_side", 4),
+        ("model.test_cfg.rpn.max_per_img", 300, "network.rpn.count", 300),
         (f"{EXTRACTOR}.finest_scale", 28, "network.box_head.pooler.finest_size", 28),
         (f"{EXTRACTOR}.featmap_strides", [4, 8], "network.box_head.pooler.levels", 2),
         (f"{EXTRACTOR}.roi_layer.aligned", False, "network.box_head.pooler.aligned", False),
@@ -531,7 +531,7 @@ def test_mmdetection_settings_are_honoured(key, value, field, expected):
 def test_blocks_that_fell_back_from_deformable_are_read_from_the_tensors():
     config = mmdetection_settings(DCN | {"model.backbone.dcn.fallback_on_stride": True})
     keys = {f"backbone.layer4.{block}.conv2.conv_offset.weight": None for block in (1, 2)}
-    assert from_python(config, keys).network.trunk.deformable == ((), (), (), (1, 2))
+    assert from_python(config, keys).network.backbone.deformable == ((), (), (), (1, 2))
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,7 @@ def test_the_background_moves_behind_the_kept_and_unused_classes():
 def test_detectron2_norms_may_lack_statistics():
     tensors = hollow_state_dict(DETECTRON2)
     _, weights = converted(DETECTRON2, {k: v for k, v in tensors.items() if "running" not in k})
-    assert weights["body.trunk.stem.bias"].unique().tolist() == [1]
+    assert weights["body.backbone.stem.bias"].unique().tolist() == [1]
 
 
 def test_older_mmdetection_spellings():
@@ -74,21 +74,21 @@ def test_older_mmdetection_spellings():
         elif key.startswith("bbox_head"):
             key = ".".join([*parts[:3], parts[-1]])
         tensors[key.replace("neck.l2_norm", "backbone.l2_norm")] = tensor
-    assert "body.trunk.extras.3.1.weight" in converted("ssd300_vgg16_mmdet", tensors)[1]
+    assert "body.backbone.extras.3.1.weight" in converted("ssd300_vgg16_mmdet", tensors)[1]
 
     name = "mask_rcnn_resnet50_dcn_mmdet"
     tensors = {k.replace(".conv_offset", "_offset"): v for k, v in hollow_state_dict(name).items()}
-    assert "body.trunk.stages.1.0.conv2.offsets.weight" in converted(name, tensors)[1]
+    assert "body.backbone.stages.1.0.conv2.offsets.weight" in converted(name, tensors)[1]
 
 
 @pytest.mark.parametrize("depth", [50, 101])
 def test_detectron2_models_without_a_recording_take_their_layout(depth):
-    trunk = hollow_state_dict(f"retinanet_resnet{depth}_detectron2")
+    backbone = hollow_state_dict(f"retinanet_resnet{depth}_detectron2")
     tensors = hollow_state_dict("mask_rcnn_resnet50_detectron2")
-    tensors |= {key: tensor for key, tensor in trunk.items() if "bottom_up" in key}
+    tensors |= {key: tensor for key, tensor in backbone.items() if "bottom_up" in key}
     assert "mask_logits.weight" in converted(f"mask_rcnn_resnet{depth}_detectron2", tensors)[1]
     tensors = {key: tensor for key, tensor in tensors.items() if "mask_head" not in key}
     spec, _ = converted(f"faster_rcnn_resnet{depth}_detectron2", tensors)
     recorded = find_model("mask_rcnn_resnet50_detectron2").spec
-    network = recorded.network.replace(trunk=spec.network.trunk, mask_head=None)
+    network = recorded.network.replace(backbone=spec.network.backbone, mask_head=None)
     assert spec == recorded.replace(network=network)

@@ -268,13 +268,13 @@ def test_torchvision_architectures_are_read_from_shapes(
 
 def test_a_torchvision_resnext(resolve_tensors):
     def build(module):
-        trunk = module.backbone_utils.resnet_fpn_backbone(
+        backbone = module.backbone_utils.resnet_fpn_backbone(
             backbone_name="resnext50_32x4d", weights=None
         )
-        return module.FasterRCNN(trunk, num_classes=2)
+        return module.FasterRCNN(backbone, num_classes=2)
 
-    trunk = resolve_tensors(torchvision_tensors(build), config="defaults").spec.network.trunk
-    assert (trunk.blocks, trunk.groups, trunk.group_width) == ((3, 4, 6, 3), 32, 4)
+    backbone = resolve_tensors(torchvision_tensors(build), config="defaults").spec.network.backbone
+    assert (backbone.blocks, backbone.groups, backbone.group_width) == ((3, 4, 6, 3), 32, 4)
 
 
 @pytest.mark.parametrize(
@@ -339,7 +339,7 @@ def test_yolact_fields_in_a_json_config(resolve_tensors, tmp_path):
         assert found.preprocess == im700.preprocess
         assert found.network.anchors.cell(2) == im700.network.anchors.cell(2)
     found = spec(max_size=550, nms_top_k=50, nms_thresh=0.4, use_square_anchors=False)
-    assert (found.network.candidates, found.evaluation.iou_threshold) == (50, 0.4)
+    assert (found.network.top_k, found.evaluation.iou_threshold) == (50, 0.4)
     assert not found.network.anchors.height_is_width
     for name in ("preserve_aspect_ratio", "novelty"):
         with pytest.raises(CheckpointError, match=name):

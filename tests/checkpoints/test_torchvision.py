@@ -58,10 +58,10 @@ def test_agrees_with_torchvision(name, tmp_path):
 
 
 def small_backbone(**options):
-    trunk = resnet.ResNet(resnet.Bottleneck, [1, 1, 1, 1], norm_layer=FrozenBatchNorm2d)
+    backbone = resnet.ResNet(resnet.Bottleneck, [1, 1, 1, 1], norm_layer=FrozenBatchNorm2d)
     first = options.pop("first_stage", 1)
     return detection.backbone_utils.BackboneWithFPN(
-        trunk,
+        backbone,
         {f"layer{stage}": str(stage - first) for stage in range(first, 5)},
         [128 << stage for stage in range(first, 5)],
         32,
@@ -120,7 +120,7 @@ def test_a_model_trained_on_bgr_and_every_form_of_config(tmp_path):
 
 
 @pytest.mark.parametrize("start", [{}, {"weights": "DEFAULT"}])
-def test_a_trunk_with_vanishing_variances_keeps_its_epsilon(tmp_path, start):
+def test_a_backbone_with_vanishing_variances_keeps_its_epsilon(tmp_path, start):
     peer = small_rcnn(min_size=160)
     norm = peer.backbone.body.layer1[0].bn1
     norm.running_var[:8], norm.weight[:8] = 1e-40, 0.003

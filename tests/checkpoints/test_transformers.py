@@ -18,7 +18,8 @@ import objdet
 from objdet.checkpoints.transformers import resolve_transformers
 from objdet.models.transformers import build_config
 from objdet.nn.foreign import adapt
-from objdet.nn.layers import Conv, stages_of
+from objdet.nn.layers import Conv
+from objdet.nn.stages import stages_of
 from objdet.results import coco
 from objdet.runtime.fingerprint import fingerprint
 from objdet.zoo.download import cache_path, fetch_repository

@@ -16,7 +16,8 @@ import onnxruntime
 import objdet
 from objdet.export import export_onnx
 from objdet.ops.resize import resized_size
-from objdet.runtime.engine import Input, Settings, as_tensor
+from objdet.options import Settings
+from objdet.runtime.engine import Input, as_tensor
 from testkit.seeded_models import FAMILIES, PHOTOS, tiny_detector, tiny_model
 from tests.folders import ROOT
 

@@ -4,7 +4,7 @@ import torch
 
 from objdet import specs
 from objdet.ops.anchors import AnchorGrid
-from objdet.ops.candidates import EMPTY, Candidates, Picks
+from objdet.ops.candidates import EMPTY, Candidates, TopK
 from objdet.zoo.manifest import find_model
 
 NAN, INF = float("nan"), float("inf")
@@ -85,13 +85,13 @@ def decoding(name, device="cpu", slots=200):
     deltas = torch.randn(2, slots, 4, generator=rng)
     deltas[0, :6] = torch.tensor([[0, 0, 25, -25], [NAN, 0, 0, 0], [0, 0, NAN, 0]] * 2)
     deltas[0, 6:8] = torch.tensor([[INF, 0, 0, 0], [0, 0, 0, INF]])
-    picks = Picks(torch.rand(2, slots, generator=rng), rows, rows % 3)
+    top = TopK(torch.rand(2, slots, generator=rng), rows, rows % 3)
     sizes = torch.tensor([[250.0, 150.0], [120.0, 90.0]], device=device)
-    return on(device, picks), deltas.to(device), references, coder, sizes
+    return on(device, top), deltas.to(device), references, coder, sizes
 
 
 def pooling(device="cpu", channels=6):
-    """A pyramid, and boxes for every level: empty, tiny, thin, and partly or wholly outside."""
+    """A neck, and boxes for every level: empty, tiny, thin, and partly or wholly outside."""
     maps = [torch.randn(2, 32 >> n, 40 >> n, channels, generator=generator(n)) for n in range(4)]
     special = [[0, 0, 0, 0], [3, 3, 3.5, 3.2], [0, 0, 160, 128], [-30, -9, 20, 20], [8, 8, 24, 24]]
     special += [[150, 100, 190, 150], [300, 300, 320, 320], [0, 60, 160, 62]]

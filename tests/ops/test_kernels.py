@@ -11,15 +11,15 @@ from torch.testing import assert_close
 pytest.importorskip("triton")
 
 from objdet import specs
-from objdet.nn.layers import finish
 from objdet.ops import Ops, sampling
+from objdet.ops.activations import add_and_activate
 from objdet.ops.candidates import EMPTY
 from objdet.ops.kernels import KERNELS, deform
 from objdet.ops.kernels.epilogue import epilogue
 from objdet.ops.kernels.preprocess import plan_resize, preprocess
 from objdet.ops.resize import Normaliser, resize
-from tests.ops import kernel_cases as cases
 from tests.folders import ROOT
+from tests.ops import kernel_cases as cases
 
 PLAIN = Ops()
 
@@ -34,8 +34,8 @@ def device(request):
     return request.param
 
 
-def filled(picks):
-    images = zip(*picks, strict=True)
+def filled(top):
+    images = zip(*top, strict=True)
     return [[field[image[0] > EMPTY].tolist() for field in image] for image in images]
 
 
@@ -51,7 +51,7 @@ def test_selection(device, operation, rows, classes, k, floor):
         arguments = table, torch.tensor(floor, device=device), k, allowed
         actual = getattr(KERNELS, operation)(*arguments)
         assert filled(actual) == filled(getattr(PLAIN, operation)(*arguments))
-        assert 0 <= actual.rows.min() <= actual.rows.max() < rows
+        assert 0 <= actual.indices.min() <= actual.indices.max() < rows
 
 
 @pytest.mark.parametrize("name", cases.CODINGS)
@@ -94,7 +94,7 @@ def test_epilogue(device, activation, with_residual, channels):
     x[0, 0, 0, :3] = torch.tensor([cases.NAN, cases.INF, -cases.INF])
     bias = torch.arange(channels, device=device) - 2.0
     residual = other[:, :channels] if with_residual else None
-    expected = finish(x[:, :channels] + bias[:, None, None], residual, activation)
+    expected = add_and_activate(x[:, :channels] + bias[:, None, None], residual, activation)
     assert_close(epilogue(x, bias, residual, activation), expected, equal_nan=True)
 
 

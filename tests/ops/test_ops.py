@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from objdet import specs
 from objdet.ops import Ops
 from objdet.ops.anchors import AnchorGrid, anchors_at
-from objdet.ops.candidates import EMPTY, Picks
+from objdet.ops.candidates import EMPTY, TopK
 from objdet.ops.sampling import deformed_patches
 from tests.ops import kernel_cases as cases
 
@@ -36,8 +36,8 @@ def test_selection_is_a_sort_of_all_entries(k, floor):
         ]
         entries.sort(key=lambda entry: -entry[0])
         by_class = [e for column in range(4) for e in [e for e in entries if e[2] == column][:k]]
-        for picks, expected in [(overall, entries[:k]), (per_class, by_class)]:
-            actual = zip(*(field[image].tolist() for field in picks), strict=True)
+        for top, expected in [(overall, entries[:k]), (per_class, by_class)]:
+            actual = zip(*(field[image].tolist() for field in top), strict=True)
             assert [entry for entry in actual if entry[0] > EMPTY] == expected
 
 
@@ -67,11 +67,9 @@ def test_an_overlap_exactly_at_the_threshold_stays(fast):
 
 @pytest.mark.parametrize(("cap", "width", "height"), [("above", 625, 0), ("both", 625, 0.16)])
 def test_growth_is_capped(cap, width, height):
-    picks = Picks(torch.ones(1, 1), *torch.zeros(2, 1, 1, dtype=torch.int64))
+    top = TopK(torch.ones(1, 1), *torch.zeros(2, 1, 1, dtype=torch.int64))
     reference, deltas = torch.tensor([[[0.0, 0, 10, 10]]]), torch.tensor([[[0.0, 0, 20, -20]]])
-    box = OPS.decode(picks, deltas, reference, specs.BoxCoder(cap=cap, clip=False), None).boxes[
-        0, 0
-    ]
+    box = OPS.decode(top, deltas, reference, specs.BoxCoder(cap=cap, clip=False), None).boxes[0, 0]
     assert (box[2:] - box[:2]).tolist() == pytest.approx([width, height], abs=1e-3)
 
 

@@ -17,8 +17,8 @@ pytest.importorskip("triton")
 
 import objdet
 from objdet.detector import Detector
-from objdet.nn.layers import finish
 from objdet.ops import kernels
+from objdet.ops.activations import add_and_activate
 from objdet.ops.kernels import deform, epilogue, preprocess
 from objdet.results import rle
 from objdet.runtime.cuda import graphs
@@ -48,7 +48,7 @@ def gpu(monkeypatch):
     def interpreted_for_the_smallest_maps(x, bias, residual, activation):
         if x.numel() <= 1024:
             return kernel(x, bias, residual, activation)
-        return finish(x[:, : len(bias)] + bias[:, None, None], residual, activation)
+        return add_and_activate(x[:, : len(bias)] + bias[:, None, None], residual, activation)
 
     monkeypatch.setattr(epilogue, "epilogue", interpreted_for_the_smallest_maps)
     return FakeGpu(monkeypatch)
@@ -67,8 +67,8 @@ def small_parts(name):
         head.replace(pooler=head.pooler.replace(size=2))
         for head in (network.box_head, network.mask_head)
     )
-    proposals = network.proposals.replace(count=2)
-    network = network.replace(proposals=proposals, box_head=box_head, mask_head=mask_head)
+    proposals = network.rpn.replace(count=2)
+    network = network.replace(rpn=proposals, box_head=box_head, mask_head=mask_head)
     return seeded_parts(name, spec.replace(network=network))
 
 
@@ -200,7 +200,7 @@ def test_threads_free_their_outputs_while_others_capture(gpu, caplog):
     model, reference = both(gpu, DETR)
     images = [PIXELS[:, : 200 - 12 * n] for n in range(5)] * 3
     random.Random(0).shuffle(images)
-    engine, settings = gpu.engines[DETR], model._settings()
+    engine, settings = gpu.engines[DETR], model.settings()
     held = [engine.submit([engine.prepare(PIXELS[:50])], settings)]
     gpu.during_capture = held.clear
     with ThreadPoolExecutor(4) as pool:
@@ -247,7 +247,7 @@ PLANTED = {
     "NMS": (RCNN, "nms", lambda slots: slots.masked_fill(slots > 0, -1)),
     "box decoding": (RCNN, "decode", lambda found: found._replace(boxes=found.boxes + 0.5)),
     "RoIAlign": (RCNN, "roi_align", lambda pooled: pooled.flip(1)),
-    "selection": (DETR, "select", lambda picks: picks._replace(rows=picks.rows // 2)),
+    "selection": (DETR, "select", lambda top: top._replace(indices=top.indices // 2)),
     "epilogue": (DETR, (epilogue, "epilogue"), lambda x: x * 1.02),
     "deformable sampling": (DEFORMABLE, (deform, "deformed_patches"), lambda x: x.roll(1, 3)),
     "resizing": (DETR, (preprocess, "preprocess"), lambda x: x.copy_(x.flip(-1))),

@@ -46,7 +46,7 @@ def test_the_gpu_agrees_with_the_cpu(name):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_there_is_no_sync_but_the_last(name, precision):
     model = tiny_detector(name, "cuda", precision)
-    pipeline, settings = model.pipeline, model._settings()
+    pipeline, settings = model.pipeline, model.settings()
     for _ in range(3):  # Compiling, the self-check and a capture's first replay do wait.
         model.predict(PHOTO)
     assert "cuda_path='graphs'" in repr(model)

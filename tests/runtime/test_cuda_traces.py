@@ -17,11 +17,12 @@ from objdet.models import build_network
 from objdet.models.base import Network, Output
 from objdet.nn.layers import Layer
 from objdet.ops.resize import padded_size, resized_size
+from objdet.options import Settings
 from objdet.results import coco
 from objdet.runtime import pipeline
 from objdet.runtime.cuda.graphs import GraphCache
 from objdet.runtime.cuda.kernels import SelfCheck, install_kernels
-from objdet.runtime.engine import Engine, Input, Settings
+from objdet.runtime.engine import Engine, Input, pack
 from objdet.runtime.target import Target
 from objdet.zoo.manifest import find_model
 from testkit.photo_sizes import photo_sizes
@@ -83,7 +84,7 @@ def test_a_forward_stays_on_the_device_and_within_its_budget(name, monkeypatch):
     engine, ops = Engine(network, spec.preprocess, META), install_kernels(network, SelfCheck())
     size = resized_size(spec.preprocess, 480, 640)
     images = torch.empty(8, *padded_size(spec.preprocess, size), 3, device=META)
-    packed = Settings(spec.thresholds, (True,) * spec.classes).pack([size] * 8).to(META)
+    packed = pack(Settings.for_all_classes(spec.thresholds, spec.classes), [size] * 8).to(META)
     with torch.inference_mode(), trace:
         output = engine.forward(images, packed, 100, ops)
     assert output.boxes.shape == (8, 100, 4)
@@ -126,6 +127,6 @@ def test_most_batches_of_mixed_photos_replay(name, monkeypatch):
     runner = pipeline.Pipeline(ModelParts(name, spec, {}, coco.LABELS), Target())
     black = np.zeros((640, 640, 3), np.uint8)
     frames = (Frame(0, 0, black[:height, :width]) for height, width in photo_sizes(5000))
-    batches = runner.batches(frames, Settings(spec.thresholds, (True,) * 80), 8)
+    batches = runner.batches(frames, Settings.for_all_classes(spec.thresholds, 80), 8)
     assert sum(map(len, batches)) == 5000
     assert engine.replayed >= 0.85 * engine.batches

@@ -15,9 +15,9 @@ from objdet.models.yolact import ProtoNet
 from objdet.nn.layers import Conv
 from objdet.ops import Ops
 from objdet.ops.candidates import Candidates
+from objdet.options import Settings
 from objdet.runtime import onednn
 from objdet.runtime.build import plain_engine
-from objdet.runtime.engine import Settings
 from objdet.runtime.overflow import may_overflow
 from objdet.runtime.target import Target
 from testkit.parity import assert_each_is_among, assert_same
@@ -78,7 +78,9 @@ def test_prototypes_under_a_box_equal_those_of_the_whole_image(corner):
     seen = []
     assert isinstance(network.protonet, ProtoNet)
     network.protonet.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[1]))
-    dense, sparse = (network._masks(finest, coefficients, found, sizes, d) for d in (True, False))
+    dense, sparse = (
+        network.assemble_masks(finest, coefficients, found, sizes, d) for d in (True, False)
+    )
     torch.testing.assert_close(sparse, dense, rtol=0, atol=1e-4)
     assert seen[1] < seen[0]
 
@@ -87,7 +89,7 @@ def test_prototypes_under_a_box_equal_those_of_the_whole_image(corner):
 def test_a_yolact_mask_is_its_grid_resized_to_the_photo(size):
     model, (height, width) = tiny_detector("yolact_resnet50"), size
     pixels = objdet.read_image(PHOTO)[:height, :width].copy()
-    engine, settings = model.pipeline.engine, model._settings(0.1, max_detections=60)
+    engine, settings = model.pipeline.engine, model.settings(min_score=0.1, max_detections=60)
     grids = engine.submit([engine.prepare(pixels)], settings)().masks
     expected = torch.nn.functional.interpolate(grids, size, mode="bilinear")[0] > 0.5
     masks = model.predict(pixels, min_score=0.1, max_detections=60).masks
@@ -107,8 +109,8 @@ def without_close_calls(name):
     parts = scaled(name, {"box_head.classifier.weight": 0.2})
     network = parts.spec.network
     if network.family == "rcnn":
-        proposals = network.proposals.replace(candidates=5000, count=7000, iou_threshold=1.0)
-        return replace(parts, spec=parts.spec.replace(network=network.replace(proposals=proposals)))
+        proposals = network.rpn.replace(top_k=5000, count=7000, iou_threshold=1.0)
+        return replace(parts, spec=parts.spec.replace(network=network.replace(rpn=proposals)))
     if network.family == "detr":
         parts.weights["heads.classifier.bias"][1] += 3
     return parts
@@ -154,13 +156,15 @@ def scaled(name, factors):
 
 @pytest.mark.parametrize("name", ["retinanet_resnet50_mmdet", "mask_rcnn_resnet50_mmdet"])
 def test_an_overflow_is_run_again_in_fp32(name):
-    factors = {"body.trunk.stem.weight": 1e5, "body.trunk.stem.bias": 1e5}
-    factors |= {f"body.trunk.stages.0.0.{conv}.weight": 1e-5 for conv in ("conv1", "shortcut")}
+    factors = {"body.backbone.stem.weight": 1e5, "body.backbone.stem.bias": 1e5}
+    factors |= {f"body.backbone.stages.0.0.{conv}.weight": 1e-5 for conv in ("conv1", "shortcut")}
     parts = scaled(name, factors)
     wide, narrow = (Detector(parts, Target("cpu", p, "torch")) for p in ("fp32", "fp16"))
     engine = narrow.pipeline.engine
-    settings = Settings(narrow.thresholds, (True,) * 3)
-    assert not engine.submit([engine.prepare(objdet.read_image(PHOTO))], settings)().peak.isfinite()
+    settings = Settings.for_all_classes(narrow.thresholds, 3)
+    assert not engine.submit(
+        [engine.prepare(objdet.read_image(PHOTO))], settings
+    )().max_activation.isfinite()
     assert_same([wide.predict(PHOTO)], [narrow.predict(PHOTO)])
 
 
@@ -181,8 +185,8 @@ def test_an_overflow_in_fp32_is_an_error():
 )
 def test_an_overflow_in_the_backbone_is_an_error(name, factor, count, backend):
     """Neither a ReLU nor pooling may turn it into an image with nothing in it."""
-    trunk = [key for key in tiny_parts(name).weights if re.match(r"body\.trunk.*weight", key)]
-    chain = [key for key in trunk if "shortcut" not in key and "offsets" not in key]
+    backbone = [key for key in tiny_parts(name).weights if re.match(r"body\.backbone.*weight", key)]
+    chain = [key for key in backbone if "shortcut" not in key and "offsets" not in key]
     model = Detector(
         scaled(name, dict.fromkeys(chain[:count], factor)), Target("cpu", "auto", backend)
     )
@@ -215,8 +219,8 @@ def test_an_overflow_in_the_mask_rescorer_is_an_error():
 
 def test_huge_activations_that_do_not_overflow_give_the_right_answer(backend):
     name = "retinanet_resnet50_mmdet"
-    factors = {"body.trunk.stem.weight": 1e20, "body.trunk.stem.bias": 1e20}
-    factors |= {f"body.trunk.stages.0.0.{conv}.weight": 1e-20 for conv in ("conv1", "shortcut")}
+    factors = {"body.backbone.stem.weight": 1e20, "body.backbone.stem.bias": 1e20}
+    factors |= {f"body.backbone.stages.0.0.{conv}.weight": 1e-20 for conv in ("conv1", "shortcut")}
     model = Detector(scaled(name, factors), Target("cpu", "fp32", backend))
     assert_same([tiny_detector(name).predict(PHOTO)], [model.predict(PHOTO)])
 

@@ -29,7 +29,9 @@ from objdet.checkpoints.settings import (
 )
 from objdet.errors import CheckpointError
 from objdet.specs import (
+    FPN,
     RCNN,
+    RPN,
     Anchors,
     BoxCoder,
     BoxHead,
@@ -38,8 +40,6 @@ from objdet.specs import (
     ModelSpec,
     Pooler,
     Preprocess,
-    Proposals,
-    Pyramid,
     ResNet,
     RetinaNet,
 )
@@ -135,7 +135,7 @@ def _preprocess(inputs: Section, model: Section) -> Preprocess:
     )
 
 
-def _trunk(model: Section) -> ResNet:
+def _backbone(model: Section) -> ResNet:
     resnets = model.section("RESNETS", optional=True)
     resnets.one_of("NORM", "FrozenBN", "BN", "SyncBN", "nnSyncBN", "naiveSyncBN", default="BN")
     resnets.require(RES5_DILATION=1)
@@ -157,7 +157,7 @@ def _trunk(model: Section) -> ResNet:
     )
 
 
-def _pyramid(model: Section, builder: str) -> Pyramid:
+def _neck(model: Section, builder: str) -> FPN:
     """The pyramid without its extra levels."""
     backbone = model.section("BACKBONE", optional=True)
     backbone.one_of("NAME", builder, default="build_resnet_backbone")
@@ -165,7 +165,7 @@ def _pyramid(model: Section, builder: str) -> Pyramid:
     fpn = model.section("FPN", optional=True)
     fpn.require(NORM="")
     stages = {tuple(f"res{n}" for n in range(first + 2, 6)): first for first in range(4)}
-    return Pyramid(
+    return FPN(
         first_stage=fpn.choose("IN_FEATURES", stages, ()),
         channels=fpn.get("OUT_CHANNELS", count, 256),
         fuse=fpn.choose("FUSE_TYPE", {"sum": "sum", "avg": "mean"}, "sum"),
@@ -174,21 +174,19 @@ def _pyramid(model: Section, builder: str) -> Pyramid:
 
 
 def _coarsest_level(
-    head: Section, pyramid: Pyramid, choices: range, default: tuple[str, ...] = ("res4",)
+    head: Section, neck: FPN, choices: range, default: tuple[str, ...] = ("res4",)
 ) -> int:
     """The last of a head's IN_FEATURES, which must be consecutive from the finest level on."""
-    first = pyramid.first_stage + 2
+    first = neck.first_stage + 2
     runs = {tuple(f"p{n}" for n in range(first, last + 1)): last for last in choices}
     return head.choose("IN_FEATURES", runs, default)
 
 
-def _anchors(model: Section, pyramid: Pyramid) -> Anchors:
+def _anchors(model: Section, neck: FPN) -> Anchors:
     generator = model.section("ANCHOR_GENERATOR", optional=True)
     generator.require(NAME="DefaultAnchorGenerator")
     generator.waive("ANGLES")
-    strides = tuple(
-        2.0**level for level in range(pyramid.first_stage + 2, 6 + pyramid.extra_levels)
-    )
+    strides = tuple(2.0**level for level in range(neck.first_stage + 2, 6 + neck.extra_levels))
 
     rows = per_level(len(strides))
     return Anchors(
@@ -209,55 +207,55 @@ def _retinanet(model: Section) -> RetinaNet:
     head.require(NORM="")
     head.waive(f"{_SAMPLING} {_BOX_LOSS} SMOOTH_L1_LOSS_BETA")
     head.waive("FOCAL_LOSS_ALPHA FOCAL_LOSS_GAMMA PRIOR_PROB")
-    pyramid = _pyramid(model, "build_retinanet_resnet_fpn_backbone")
-    _coarsest_level(head, pyramid, range(7, 8), ("p3", "p4", "p5", "p6", "p7"))
-    pyramid = pyramid.replace(extra_levels=2, extra_from="trunk", extra_relu=True)
+    neck = _neck(model, "build_retinanet_resnet_fpn_backbone")
+    _coarsest_level(head, neck, range(7, 8), ("p3", "p4", "p5", "p6", "p7"))
+    neck = neck.replace(extra_levels=2, extra_from="backbone", extra_relu=True)
     return RetinaNet(
-        trunk=_trunk(model),
-        pyramid=pyramid,
-        anchors=_anchors(model, pyramid),
-        tower=(pyramid.channels,) * head.get("NUM_CONVS", layer_count, 4),
+        backbone=_backbone(model),
+        neck=neck,
+        anchors=_anchors(model, neck),
+        tower=(neck.channels,) * head.get("NUM_CONVS", layer_count, 4),
         coder=_coder(head, (1, 1, 1, 1), clip=False),
-        candidates=head.get("TOPK_CANDIDATES_TEST", count, 1000),
+        top_k=head.get("TOPK_CANDIDATES_TEST", count, 1000),
     )
 
 
 def _rcnn(model: Section) -> RCNN:
-    pyramid = _pyramid(model, "build_resnet_fpn_backbone")
+    neck = _neck(model, "build_resnet_fpn_backbone")
     rpn, heads = model.section("RPN", optional=True), model.section("ROI_HEADS", optional=True)
     heads.one_of("NAME", "StandardROIHeads", default="Res5ROIHeads")
     heads.waive(f"{_SAMPLING} PROPOSAL_APPEND_GT")
-    top = _coarsest_level(rpn, pyramid, range(5, 7))
-    pyramid = pyramid.replace(extra_levels=top - 5)
-    finest = pyramid.first_stage + 2
+    top = _coarsest_level(rpn, neck, range(5, 7))
+    neck = neck.replace(extra_levels=top - 5)
+    finest = neck.first_stage + 2
     pooler = Pooler(
-        levels=_coarsest_level(heads, pyramid, range(finest, top + 1)) - finest + 1,
+        levels=_coarsest_level(heads, neck, range(finest, top + 1)) - finest + 1,
         finest_size=224 * 2.0 ** (finest - 4),
     )
     has_masks = model.get("MASK_ON", flag, False)
     if not has_masks:
         model.waive("ROI_MASK_HEAD")
     return RCNN(
-        trunk=_trunk(model),
-        pyramid=pyramid,
-        proposals=_proposals(model, rpn, pyramid),
+        backbone=_backbone(model),
+        neck=neck,
+        rpn=_rpn(model, rpn, neck),
         box_head=_box_head(model.section("ROI_BOX_HEAD"), pooler),
         mask_head=_mask_head(model.section("ROI_MASK_HEAD"), pooler) if has_masks else None,
     )
 
 
-def _proposals(model: Section, rpn: Section, pyramid: Pyramid) -> Proposals:
+def _rpn(model: Section, rpn: Section, neck: FPN) -> RPN:
     generator = model.section("PROPOSAL_GENERATOR", optional=True)
     generator.require(NAME="RPN")
     rpn.require(HEAD_NAME="StandardRPNHead")
     rpn.waive(f"{_SAMPLING} {_BOX_LOSS} BOUNDARY_THRESH LOSS_WEIGHT")
     rpn.waive("PRE_NMS_TOPK_TRAIN POST_NMS_TOPK_TRAIN")
     widths = rpn.get("CONV_DIMS", list_of(lambda n: 0 if n == -1 else count(n)), (0,))
-    return Proposals(
-        anchors=_anchors(model, pyramid),
-        convs=tuple(width or pyramid.channels for width in widths),
+    return RPN(
+        anchors=_anchors(model, neck),
+        convs=tuple(width or neck.channels for width in widths),
         coder=_coder(rpn, (1, 1, 1, 1), min_side=generator.get("MIN_SIZE", number, 0.0)),
-        candidates=rpn.get("PRE_NMS_TOPK_TEST", count, 6000),
+        top_k=rpn.get("PRE_NMS_TOPK_TEST", count, 6000),
         iou_threshold=rpn.get("NMS_THRESH", fraction, 0.7),
         count=rpn.get("POST_NMS_TOPK_TEST", count, 1000),
     )

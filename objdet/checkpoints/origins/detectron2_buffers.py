@@ -18,7 +18,7 @@ from objdet.specs import RCNN, RetinaNet
 def check_buffers(tensors: Mapping[str, Tensor], recipe: Recipe) -> None:
     network, pixels = recipe.spec.network, recipe.spec.preprocess
     assert isinstance(network, RCNN | RetinaNet)
-    anchors = network.proposals.anchors if isinstance(network, RCNN) else network.anchors
+    anchors = network.rpn.anchors if isinstance(network, RCNN) else network.anchors
     owner = "proposal_generator." if isinstance(network, RCNN) else ""
     keys = [f"{owner}anchor_generator.cell_anchors.{n}" for n in range(len(anchors.strides))]
     for level, key in enumerate(keys):

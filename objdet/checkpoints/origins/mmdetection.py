@@ -110,9 +110,9 @@ def _network(
     is_two_stage = model.get("type", text) in _TWO_STAGE
     if not is_two_stage and model.section("backbone").get("type", text) == "SSDVGG":
         return networks.ssd(model, test), 1e-5
-    trunk, norm_eps = parts.resnet(model, checkpoint.tensors)
+    backbone, norm_eps = parts.resnet(model, checkpoint.tensors)
     build = networks.rcnn if is_two_stage else networks.retinanet
-    return build(model, test, trunk), norm_eps
+    return build(model, test, backbone), norm_eps
 
 
 def _refuse_version_1(meta: dict[Any, Any]) -> None:

@@ -16,15 +16,15 @@ from objdet.checkpoints.settings import (
     square_side,
 )
 from objdet.specs import (
+    FPN,
     RCNN,
+    RPN,
     SSD,
     Anchors,
     BoxCoder,
     BoxHead,
     MaskHead,
     Pooler,
-    Proposals,
-    Pyramid,
     ResNet,
     RetinaNet,
 )
@@ -39,49 +39,49 @@ _BOX_HEADS = {
 _SSD_CHANNELS = (512, 1024, 512, 256, 256, 256)
 
 
-def rcnn(model: Section, test: Section, trunk: ResNet) -> RCNN:
-    pyramid = parts.pyramid(model)
+def rcnn(model: Section, test: Section, backbone: ResNet) -> RCNN:
+    neck = parts.neck(model)
     heads = part(model, "roi_head", "StandardRoIHead")
     heads.require(shared_head=None)
     heads.waive("test_cfg mask_head mask_roi_extractor")  # The detector's test_cfg replaces this.
-    pooler = _pooler(heads, "bbox_roi_extractor", pyramid)
+    pooler = _pooler(heads, "bbox_roi_extractor", neck)
     mask_head = None
     test.section("rcnn").waive("mask_thr_binary")
     if "mask_head" in heads:
         is_shared = "mask_roi_extractor" not in heads
-        mask_pooler = pooler if is_shared else _pooler(heads, "mask_roi_extractor", pyramid)
+        mask_pooler = pooler if is_shared else _pooler(heads, "mask_roi_extractor", neck)
         mask_head = _mask_head(heads, mask_pooler, test.section("rcnn"))
     return RCNN(
-        trunk=trunk,
-        pyramid=pyramid,
-        proposals=_proposals(part(model, "rpn_head", "RPNHead"), test.section("rpn"), pyramid),
+        backbone=backbone,
+        neck=neck,
+        rpn=_rpn(part(model, "rpn_head", "RPNHead"), test.section("rpn"), neck),
         box_head=_box_head(heads, pooler),
         mask_head=mask_head,
     )
 
 
-def _proposals(head: Section, test: Section, pyramid: Pyramid) -> Proposals:
+def _rpn(head: Section, test: Section, neck: FPN) -> RPN:
     parts.require_sigmoid(head)
     head.require(num_classes=1)
     head.waive("test_cfg")
     test.require(nms_across_levels=False)
     test.waive("nms_thr nms_post max_num")  # Early 2.x spellings, read below where they decide.
     min_side = test.get("min_bbox_size", number, -1.0)
-    return Proposals(
-        anchors=parts.anchors(head, pyramid),
+    return RPN(
+        anchors=parts.anchors(head, neck),
         convs=(head.get("feat_channels", count, 256),)
         * max(1, head.get("num_convs", layer_count, 1)),
         coder=parts.coder(head, BoxCoder(), min_side if min_side >= 0 else None),
-        candidates=test.get("nms_pre", count),
+        top_k=test.get("nms_pre", count),
         iou_threshold=parts.nms_threshold(test) if "nms" in test else test.get("nms_thr", fraction),
         count=test.get(test.spelling("max_per_img", "max_num", "nms_post"), count),
     )
 
 
-def _pooler(heads: Section, key: str, pyramid: Pyramid) -> Pooler:
+def _pooler(heads: Section, key: str, neck: FPN) -> Pooler:
     extractor = part(heads, key, "SingleRoIExtractor")
     extractor.waive("out_channels")
-    strides = [4 << stage for stage in range(pyramid.first_stage, 4 + pyramid.extra_levels)]
+    strides = [4 << stage for stage in range(neck.first_stage, 4 + neck.extra_levels)]
     runs = {tuple(strides[:levels]): levels for levels in range(1, len(strides) + 1)}
     layer = part(extractor, "roi_layer", "RoIAlign")
     layer.require(pool_mode="avg")
@@ -135,17 +135,17 @@ def _mask_head(heads: Section, pooler: Pooler, test: Section) -> MaskHead:
     )
 
 
-def retinanet(model: Section, test: Section, trunk: ResNet) -> RetinaNet:
-    pyramid = parts.pyramid(model)
+def retinanet(model: Section, test: Section, backbone: ResNet) -> RetinaNet:
+    neck = parts.neck(model)
     head = _dense_head(model, "RetinaHead")
     parts.require_sigmoid(head)
     return RetinaNet(
-        trunk=trunk,
-        pyramid=pyramid,
-        anchors=parts.anchors(head, pyramid),
+        backbone=backbone,
+        neck=neck,
+        anchors=parts.anchors(head, neck),
         tower=(head.get("feat_channels", count, 256),) * head.get("stacked_convs", layer_count, 4),
         coder=parts.coder(head, BoxCoder(), _dense_min_side(test)),
-        candidates=test.get("nms_pre", count),
+        top_k=test.get("nms_pre", count),
     )
 
 
@@ -168,7 +168,7 @@ def ssd(model: Section, test: Section) -> SSD:
     return SSD(
         anchors=_ssd_anchors(part(head, "anchor_generator", "SSDAnchorGenerator")),
         coder=parts.coder(head, BoxCoder(), _dense_min_side(test)),
-        candidates=test.get("nms_pre", count, 1000),
+        top_k=test.get("nms_pre", count, 1000),
     )
 
 

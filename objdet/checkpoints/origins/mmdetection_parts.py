@@ -17,7 +17,7 @@ from objdet.checkpoints.settings import (
     square_side,
     thresholds,
 )
-from objdet.specs import Anchors, BoxCoder, Pyramid, ResNet, Thresholds
+from objdet.specs import FPN, Anchors, BoxCoder, ResNet, Thresholds
 
 
 def part(parent: Section, key: str, *types: str) -> Section:
@@ -29,37 +29,37 @@ def part(parent: Section, key: str, *types: str) -> Section:
 
 
 def resnet(model: Section, tensors: Mapping[str, Tensor]) -> tuple[ResNet, float]:
-    """The trunk, and the epsilon of its BatchNorm."""
-    backbone = part(model, "backbone", "ResNet", "ResNeXt")
-    backbone.require(in_channels=3, num_stages=4, strides=(1, 2, 2, 2), dilations=(1, 1, 1, 1))
-    backbone.require(deep_stem=False, avg_down=False, conv_cfg=None, plugins=None)
-    backbone.waive("frozen_stages norm_eval with_cp zero_init_residual")
-    norm = backbone.section("norm_cfg", optional=True)
+    """The backbone, and the epsilon of its BatchNorm."""
+    section = part(model, "backbone", "ResNet", "ResNeXt")
+    section.require(in_channels=3, num_stages=4, strides=(1, 2, 2, 2), dilations=(1, 1, 1, 1))
+    section.require(deep_stem=False, avg_down=False, conv_cfg=None, plugins=None)
+    section.waive("frozen_stages norm_eval with_cp zero_init_residual")
+    norm = section.section("norm_cfg", optional=True)
     norm.one_of("type", "BN", "BN2d", "BatchNorm2d", "SyncBN", "MMSyncBN", default="BN")
     norm.waive("requires_grad momentum")
-    base = backbone.get("base_channels", count, 64)
-    groups, group_width = backbone.get("groups", count, 1), backbone.get("base_width", count, 4)
-    trunk = ResNet(
-        blocks=backbone.choose("depth", RESNET_BLOCKS),
+    base = section.get("base_channels", count, 64)
+    groups, group_width = section.get("groups", count, 1), section.get("base_width", count, 4)
+    backbone = ResNet(
+        blocks=section.choose("depth", RESNET_BLOCKS),
         groups=groups,
         group_width=group_width if groups > 1 else base,
-        stem_channels=backbone.get("stem_channels", count, base),
+        stem_channels=section.get("stem_channels", count, base),
         first_stage_channels=4 * base,
-        stride_in_1x1=backbone.choose("style", {"pytorch": False, "caffe": True}, "pytorch"),
+        stride_in_1x1=section.choose("style", {"pytorch": False, "caffe": True}, "pytorch"),
     )
-    return _with_deformable_stages(trunk, backbone, tensors), norm.get("eps", fraction, 1e-5)
+    return _with_deformable_stages(backbone, section, tensors), norm.get("eps", fraction, 1e-5)
 
 
 def _with_deformable_stages(
-    trunk: ResNet, backbone: Section, tensors: Mapping[str, Tensor]
+    backbone: ResNet, section: Section, tensors: Mapping[str, Tensor]
 ) -> ResNet:
-    stages = backbone.get("stage_with_dcn", list_of(flag, 4), (False,) * 4)
-    if "dcn" not in backbone or not any(stages):
-        backbone.waive("dcn")
-        return trunk
-    dcn = backbone.section("dcn")
+    stages = section.get("stage_with_dcn", list_of(flag, 4), (False,) * 4)
+    if "dcn" not in section or not any(stages):
+        section.waive("dcn")
+        return backbone
+    dcn = section.section("dcn")
     dcn.waive("im2col_step")
-    # Which blocks fall back depends on upstream's version and trunk, so the tensors decide.
+    # Which blocks fall back depends on upstream's version and backbone, so the tensors decide.
     may_fall_back = dcn.get("fallback_on_stride", flag, False)
 
     def is_deformable(stage: int, block: int) -> bool:
@@ -67,17 +67,17 @@ def _with_deformable_stages(
         has_offsets = f"{conv}.conv_offset.weight" in tensors or f"{conv}_offset.weight" in tensors
         return stages[stage] and (has_offsets or not may_fall_back)
 
-    return trunk.replace(
+    return backbone.replace(
         deformable=[
             [block for block in range(blocks) if is_deformable(stage, block)]
-            for stage, blocks in enumerate(trunk.blocks)
+            for stage, blocks in enumerate(backbone.blocks)
         ],
         modulated=dcn.choose("type", {"DCN": False, "DCNv2": True}),
         offset_groups=dcn.get(dcn.spelling("deform_groups", "deformable_groups"), count, 1),
     )
 
 
-def pyramid(model: Section) -> Pyramid:
+def neck(model: Section) -> FPN:
     neck = part(model, "neck", "FPN")
     neck.require(end_level=-1, conv_cfg=None, norm_cfg=None, act_cfg=None)
     neck.waive("no_norm_on_lateral")
@@ -87,14 +87,14 @@ def pyramid(model: Section) -> Pyramid:
     on_inputs = neck.get("extra_convs_on_inputs", flag, True)
     sources = {
         False: "subsample",
-        True: "trunk" if on_inputs else "output",
-        "on_input": "trunk",
+        True: "backbone" if on_inputs else "output",
+        "on_input": "backbone",
         "on_lateral": "lateral",
         "on_output": "output",
     }
     upsample = neck.section("upsample_cfg", optional=True)
     upsample.require(align_corners=False)
-    return Pyramid().replace(
+    return FPN().replace(
         first_stage=first,
         channels=neck.get("out_channels", count),
         upsample=upsample.one_of("mode", "nearest", "bilinear", default="nearest"),
@@ -104,11 +104,11 @@ def pyramid(model: Section) -> Pyramid:
     )
 
 
-def anchors(head: Section, pyramid: Pyramid) -> Anchors:
+def anchors(head: Section, neck: FPN) -> Anchors:
     generator = part(head, "anchor_generator", "AnchorGenerator")
     generator.require(centers=None)
     generator.waive("use_box_type")
-    levels = 4 - pyramid.first_stage + pyramid.extra_levels
+    levels = 4 - neck.first_stage + neck.extra_levels
     strides = generator.get("strides", list_of(square_side, levels))
     bases = generator.get("base_sizes", list_of(positive, levels), strides)
     if "scales" in generator:

@@ -41,11 +41,11 @@ def resnet(tensors: Mapping[str, Tensor], stem: str, stages: Sequence[str]) -> R
     """The ResNet or ResNeXt whose blocks lie under `stages`, named as torchvision names them."""
     first = f"{stages[0]}.0"
     if f"{first}.conv1.weight" not in tensors:
-        raise CheckpointError("its trunk is not a ResNet with an FPN, so objdet does not run it")
+        raise CheckpointError("its backbone is not a ResNet with an FPN, so objdet does not run it")
     if f"{first}.conv2.weight" in tensors and f"{first}.conv3.weight" not in tensors:
-        raise CheckpointError("its trunk is a ResNet-18 or ResNet-34, which objdet does not run")
+        raise CheckpointError("its backbone is a ResNet-18 or ResNet-34, which objdet does not run")
     if not any(key.endswith(".running_var") for key in tensors if key.startswith(first)):
-        raise CheckpointError("its trunk has GroupNorm or the like, which objdet does not run")
+        raise CheckpointError("its backbone has GroupNorm or the like, which objdet does not run")
     width, group_width = shape(tensors, f"{first}.conv2.weight")[:2]
     return ResNet.model_validate(
         {

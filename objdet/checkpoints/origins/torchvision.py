@@ -75,21 +75,21 @@ def read(checkpoint: Checkpoint, hints: Hints) -> Recipe:
     config = Section({name: _as_data(name, value) for name, value in arguments.items()})
     config.waive(_WAIVED)
     tensors = checkpoint.tensors
-    trunk = resnet(tensors, "backbone.body.conv1", _STAGES)
+    backbone = resnet(tensors, "backbone.body.conv1", _STAGES)
     is_dense = any(key.startswith("head.") for key in tensors)
     spec = zoo_spec(f"{'retinanet' if is_dense else 'mask_rcnn'}_resnet50_torchvision")
     network: RCNN | RetinaNet
     if isinstance(spec.network, RetinaNet):
-        network = _retinanet(tensors, config, spec.network.replace(trunk=trunk))
+        network = _retinanet(tensors, config, spec.network.replace(backbone=backbone))
     else:
         assert isinstance(spec.network, RCNN)
-        network = _rcnn(tensors, config, spec.network.replace(trunk=trunk))
+        network = _rcnn(tensors, config, spec.network.replace(backbone=backbone))
     prefix, stock = "" if is_dense else "box_", spec.thresholds
     spec = spec.replace(
         network=network,
         preprocess=_preprocess(config, spec.preprocess),
         thresholds=thresholds(
-            config.get(f"{prefix}score_thresh", fraction, stock.floor),
+            config.get(f"{prefix}score_thresh", fraction, stock.eval_min_score),
             config.get(f"{prefix}nms_thresh", fraction, stock.iou_threshold),
             config.get(f"{prefix}detections_per_img", count, stock.max_detections),
         ),
@@ -135,7 +135,7 @@ def _norm_eps(tensors: Mapping[str, Tensor], is_from_coco: bool) -> float:
 
 
 def _needs_eps(tensors: Mapping[str, Tensor]) -> bool:
-    """Whether a channel would blow up without an epsilon, so that the trunk never ran that way.
+    """Whether a channel would blow up without an epsilon, so that the backbone never ran that way.
 
     In torchvision's first ImageNet ResNet-50, on which its COCO models stand, the channels with a
     variance below the epsilon are dead: their weights are under 0.007.
@@ -188,11 +188,11 @@ def _rcnn(tensors: Mapping[str, Tensor], config: Section, stock: RCNN) -> RCNN:
         is_norm = key.endswith(".1.weight") and tensors[key].ndim == 1
         if is_norm and key.replace("weight", "running_var") not in tensors:
             raise CheckpointError(f"{key} is GroupNorm or the like, which objdet does not run")
-    channels = (*_widths(tensors, "backbone.fpn.inner_blocks.", 4), stock.pyramid.channels)[0]
+    channels = (*_widths(tensors, "backbone.fpn.inner_blocks.", 4), stock.neck.channels)[0]
     convs = _widths(tensors, "roi_heads.box_head.", 4)
     # A head with no such layers keeps the stock ones, so that the missing tensor is named.
     linears = _widths(tensors, "roi_heads.box_head.", 2) or stock.box_head.linears
-    tower = _widths(tensors, "rpn.head.conv.", 4) or stock.proposals.convs
+    tower = _widths(tensors, "rpn.head.conv.", 4) or stock.rpn.convs
     mask_head: MaskHead | None = None
     if any(key.startswith("roi_heads.mask_") for key in tensors):
         mask_head = stock.mask_head.replace(
@@ -202,10 +202,10 @@ def _rcnn(tensors: Mapping[str, Tensor], config: Section, stock: RCNN) -> RCNN:
         )
     per_cell = shape(tensors, "rpn.head.cls_logits.weight")[0]
     generator = config.spelling("rpn_anchor_generator", "anchor_generator")
-    proposals = stock.proposals.replace(
-        anchors=_anchors(config, generator, stock.proposals.anchors, per_cell),
+    proposals = stock.rpn.replace(
+        anchors=_anchors(config, generator, stock.rpn.anchors, per_cell),
         convs=tower,
-        candidates=config.get("rpn_pre_nms_top_n_test", count, 1000),
+        top_k=config.get("rpn_pre_nms_top_n_test", count, 1000),
         iou_threshold=config.get("rpn_nms_thresh", fraction, 0.7),
         count=config.get("rpn_post_nms_top_n_test", count, 1000),
     )
@@ -213,8 +213,8 @@ def _rcnn(tensors: Mapping[str, Tensor], config: Section, stock: RCNN) -> RCNN:
     coder = stock.box_head.coder.replace(scale=[1 / weight for weight in weights])
     pooler = _pooler(config, "box_roi_pool", stock.box_head.pooler)
     return stock.replace(
-        pyramid=stock.pyramid.replace(channels=channels),
-        proposals=proposals,
+        neck=stock.neck.replace(channels=channels),
+        rpn=proposals,
         box_head=stock.box_head.replace(convs=convs, linears=linears, coder=coder, pooler=pooler),
         mask_head=mask_head,
     )
@@ -224,15 +224,15 @@ def _retinanet(tensors: Mapping[str, Tensor], config: Section, stock: RetinaNet)
     _check_levels(tensors, 3)
     config.waive(_WAIVED_FOR_RETINANET)
     channels, inputs = shape(tensors, "backbone.fpn.extra_blocks.p6.weight")[:2]
-    pyramid = stock.pyramid.replace(
-        channels=channels, extra_from="output" if inputs == channels else "trunk"
+    neck = stock.neck.replace(
+        channels=channels, extra_from="output" if inputs == channels else "backbone"
     )
     per_cell = shape(tensors, "head.regression_head.bbox_reg.weight")[0] // 4
     return stock.replace(
-        pyramid=pyramid,
+        neck=neck,
         anchors=_anchors(config, "anchor_generator", stock.anchors, per_cell),
         tower=_widths(tensors, "head.classification_head.conv.", 4),
-        candidates=config.get("topk_candidates", count, 1000),
+        top_k=config.get("topk_candidates", count, 1000),
     )
 
 

@@ -54,21 +54,21 @@ def read(checkpoint: Checkpoint, hints: Hints) -> Recipe:
         name, source = _base_config(checkpoint, hints, config, per_cell)
     spec, network = _stock(name)
     config.require(preserve_aspect_ratio=False)
-    trunk = _trunk(tensors)
+    backbone = _backbone(tensors)
     network = network.replace(
-        trunk=trunk,
+        backbone=backbone,
         anchors=_anchors(config, network.anchors, per_cell),
-        candidates=config.get("nms_top_k", count, network.candidates),
+        top_k=config.get("nms_top_k", count, network.top_k),
         prototypes=shape(tensors, f"{_HEAD}.mask_layer.weight")[0] // per_cell,
         rescore=any(key.startswith("maskiou_net.") for key in tensors),
     )
     limits = thresholds(
-        config.get("nms_conf_thresh", fraction, spec.thresholds.floor),
+        config.get("nms_conf_thresh", fraction, spec.thresholds.eval_min_score),
         config.get("nms_thresh", fraction, spec.thresholds.iou_threshold),
         config.get("max_num_detections", count, spec.thresholds.max_detections),
     )
-    # Normalisation goes with the trunk, whatever the config.
-    pixels = zoo_spec("yolact_darknet53" if isinstance(trunk, Darknet53) else "yolact_resnet50")
+    # Normalisation goes with the backbone, whatever the config.
+    pixels = zoo_spec("yolact_darknet53" if isinstance(backbone, Darknet53) else "yolact_resnet50")
     spec = spec.replace(
         network=network,
         preprocess=pixels.preprocess.replace(size=spec.preprocess.size),
@@ -79,7 +79,7 @@ def read(checkpoint: Checkpoint, hints: Hints) -> Recipe:
         spec = with_image_size(spec, side)
     config.finish()
     sources = Sources.all(
-        source, architecture="the tensors' shapes", preprocessing="the trunk's kind"
+        source, architecture="the tensors' shapes", preprocessing="the backbone's kind"
     )
     return Recipe(spec, sources)
 
@@ -149,16 +149,16 @@ def _stock(name: str) -> tuple[ModelSpec, Yolact]:
     return spec, network.replace(anchors=anchors)
 
 
-def _trunk(tensors: Mapping[str, Tensor]) -> ResNet | Darknet53:
+def _backbone(tensors: Mapping[str, Tensor]) -> ResNet | Darknet53:
     if "backbone._preconv.0.weight" in tensors:
         return Darknet53()
-    trunk = resnet(tensors, "backbone.conv1", _STAGES)
+    backbone = resnet(tensors, "backbone.conv1", _STAGES)
     deformable = [
         [
             block
             for block in range(blocks)
             if f"{stage}.{block}.conv2.conv_offset_mask.weight" in tensors
         ]
-        for stage, blocks in zip(_STAGES, trunk.blocks, strict=True)
+        for stage, blocks in zip(_STAGES, backbone.blocks, strict=True)
     ]
-    return trunk.replace(deformable=deformable, modulated=any(deformable))
+    return backbone.replace(deformable=deformable, modulated=any(deformable))

@@ -1,8 +1,10 @@
-"""Darknet-19 and Darknet-53."""
+"""Darknet-19 and Darknet-53 (Redmon and Farhadi, 2017 and 2018)."""
 
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from objdet import specs
+from objdet.nn.backbones.base import STAGE_STRIDES, Backbone
 from objdet.nn.layers import Conv
 
 
@@ -10,11 +12,11 @@ def unit(inputs: int, outputs: int, kernel: int, stride: int = 1) -> Conv:
     return Conv(inputs, outputs, kernel, "leaky_relu", stride=stride)
 
 
-class Darknet19(nn.Module):
+class Darknet19(Backbone):
     """Returns one map of stride 32."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, spec: specs.Darknet19, first_stage: int) -> None:
+        super().__init__([1024], [32], first_stage)
         self.stages = nn.ModuleList()
         for stage, squeezes in enumerate([0, 0, 1, 1, 2, 2]):
             width = 32 << stage
@@ -23,10 +25,11 @@ class Darknet19(nn.Module):
                 units += [unit(width, width // 2, 1), unit(width // 2, width, 3)]
             self.stages.append(nn.Sequential(*units))
 
-    def forward(self, x: Tensor) -> Tensor:
-        for index, stage in enumerate(self.stages):
-            x = stage(F.max_pool2d(x, 2) if index else x)
-        return x
+    def forward(self, images: Tensor) -> list[Tensor]:
+        x = self.stages[0](images)
+        for stage in self.stages[1:]:
+            x = stage(F.max_pool2d(x, 2))
+        return [x]
 
 
 class _Residual(nn.Module):
@@ -40,12 +43,9 @@ class _Residual(nn.Module):
         return branch.add_(x)
 
 
-class Darknet53(nn.Module):
-    """Returns the outputs of the stages from `first_stage` on, counted from stride 4."""
-
-    def __init__(self, first_stage: int) -> None:
-        super().__init__()
-        self.channels = [128, 256, 512, 1024][first_stage:]
+class Darknet53(Backbone):
+    def __init__(self, spec: specs.Darknet53, first_stage: int) -> None:
+        super().__init__([128, 256, 512, 1024], STAGE_STRIDES, first_stage)
         self.stem = unit(3, 32, 3)
         self.stages = nn.ModuleList(
             nn.Sequential(
@@ -56,7 +56,11 @@ class Darknet53(nn.Module):
         )
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        outputs = [self.stem(images)]
-        for stage in self.stages:
-            outputs = [*outputs, stage(outputs[-1])][-len(self.channels) :]
+        # The first stage has stride 2, and is never returned.
+        x = self.stages[0](self.stem(images))
+        outputs = []
+        for index, stage in enumerate(self.stages[1:]):
+            x = stage(x)
+            if index >= self.first_stage:
+                outputs.append(x)
         return outputs

@@ -1,9 +1,13 @@
-"""The bottleneck ResNet, with its ResNeXt and deformable variants."""
+"""The bottleneck ResNet, with its ResNeXt and deformable variants.
+
+He et al., 2016; Xie et al., 2017; Dai et al., 2017.
+"""
 
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from objdet import specs
+from objdet.nn.backbones.base import STAGE_STRIDES, Backbone
 from objdet.nn.layers import Conv, DeformConv
 
 
@@ -28,14 +32,10 @@ class Bottleneck(nn.Module):
         return output
 
 
-class ResNet(nn.Module):
-    """Returns the outputs of the stages from `first_stage` on; stage 0 has stride 4."""
-
+class ResNet(Backbone):
     def __init__(self, spec: specs.ResNet, first_stage: int) -> None:
-        super().__init__()
         widths = [spec.first_stage_channels << stage for stage in range(4)]
-        self.first_stage = first_stage
-        self.channels = widths[first_stage:]
+        super().__init__(widths, STAGE_STRIDES, first_stage)
         self.stem = Conv(3, spec.stem_channels, 7, "relu", stride=2)
         self.stages = nn.ModuleList()
         for stage, first_inputs in enumerate([spec.stem_channels, *widths[:-1]]):

@@ -1,9 +1,11 @@
-"""VGG-16 as SSD300 extends it."""
+"""VGG-16 (Simonyan and Zisserman, 2015) as SSD300 extends it."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from objdet import specs
+from objdet.nn.backbones.base import Backbone
 from objdet.nn.layers import Conv, Layer, conv_stack
 
 
@@ -17,13 +19,11 @@ class L2Norm(Layer):
         return x / (length + 1e-10) * self.weight[:, None, None]
 
 
-class SsdVgg(nn.Module):
+class SsdVgg(Backbone):
     """Returns six maps, of sides 38, 19, 10, 5, 3 and 1."""
 
-    channels = (512, 1024, 512, 256, 256, 256)
-
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, spec: specs.SsdVgg, first_stage: int) -> None:
+        super().__init__([512, 1024, 512, 256, 256, 256], [8, 16, 32, 64, 100, 300], first_stage)
         stages = [(3, 64, 2), (64, 128, 2), (128, 256, 3), (256, 512, 3), (512, 512, 3)]
         self.stages = nn.ModuleList(
             conv_stack(inputs, [width] * depth) for inputs, width, depth in stages
@@ -41,9 +41,10 @@ class SsdVgg(nn.Module):
             )
         )
 
-    def forward(self, x: Tensor) -> list[Tensor]:
-        for index, stage in enumerate(self.stages):
-            previous, x = x, stage(F.max_pool2d(x, 2, ceil_mode=True) if index else x)
+    def forward(self, images: Tensor) -> list[Tensor]:
+        x = self.stages[0](images)
+        for stage in self.stages[1:]:
+            previous, x = x, stage(F.max_pool2d(x, 2, ceil_mode=True))
         maps = [self.norm(previous), self.fc7(self.fc6(F.max_pool2d(x, 3, stride=1, padding=1)))]
         for extra in self.extras:
             maps.append(extra(maps[-1]))

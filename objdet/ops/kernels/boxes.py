@@ -1,4 +1,4 @@
-"""Anchors from their numbers, decoding, clipping and the size filter, in one kernel."""
+"""Anchors from their indices, decoding, clipping and the size filter, in one kernel."""
 
 import torch
 import triton
@@ -7,16 +7,16 @@ from torch import Tensor
 
 from objdet.ops.anchors import Grid
 from objdet.ops.boxes import MAX_LOG_GROWTH
-from objdet.ops.candidates import Candidates, Picks
+from objdet.ops.candidates import Candidates, TopK
 from objdet.specs import BoxCoder
 
 _BLOCK = 128
 
 
 def decode(
-    picks: Picks, deltas: Tensor, references: Grid | Tensor, coder: BoxCoder, sizes: Tensor
+    top: TopK, deltas: Tensor, references: Grid | Tensor, coder: BoxCoder, sizes: Tensor
 ) -> Candidates:
-    batch, slots = picks.rows.shape
+    batch, slots = top.indices.shape
     levels: tuple[tuple[float, ...], ...] | None
     if isinstance(references, Grid):
         # As floats: Triton compiles anew for integers that are 1 or a multiple of 16.
@@ -27,11 +27,11 @@ def decode(
         table, offset, count = references.shapes, references.offset, 0
     else:
         levels, table, offset, count = None, references.contiguous(), 0.0, references.shape[1]
-    scores = picks.scores.new_empty(batch, slots)
-    boxes = picks.scores.new_empty(batch, slots, 4)
+    scores = top.scores.new_empty(batch, slots)
+    boxes = top.scores.new_empty(batch, slots, 4)
     unbounded = float(torch.finfo(torch.float32).max)
     _decode[triton.cdiv(slots, _BLOCK), batch](
-        picks.scores.contiguous(), picks.rows.contiguous(), deltas.contiguous(), table,
+        top.scores.contiguous(), top.indices.contiguous(), deltas.contiguous(), table,
         sizes.contiguous(), scores, boxes, slots, count, levels, offset, coder.scale, coder.shift,
         -MAX_LOG_GROWTH if coder.cap == "both" else -unbounded,
         unbounded if coder.cap == "none" else MAX_LOG_GROWTH,
@@ -39,17 +39,17 @@ def decode(
         LEVELS=len(levels or ()), IN_CELL=coder.centre == "cell", CLIP=coder.clip, BLOCK=_BLOCK,
         enable_fp_fusion=False,
     )  # fmt: skip
-    return Candidates(scores, picks.rows, picks.classes, boxes)
+    return Candidates(scores, top.indices, top.classes, boxes)
 
 
 @triton.jit
-def _anchors(numbers, shapes, levels, offset, LEVELS: tl.constexpr, BLOCK: tl.constexpr):
+def _anchors(indices, shapes, levels, offset, LEVELS: tl.constexpr, BLOCK: tl.constexpr):
     """Centres, sizes and strides, each [BLOCK, 2] of x and y."""
     is_x = (tl.arange(0, 2) == 0)[None, :]
     places = tl.zeros([BLOCK, 2], tl.int32)
     strides = tl.zeros([BLOCK, 2], tl.float32)
     shape = tl.zeros([BLOCK], tl.int32)
-    local = numbers.to(tl.int32)
+    local = indices.to(tl.int32)
     first_shape = 0
     for index in tl.static_range(LEVELS):
         level = levels[index]
@@ -68,7 +68,7 @@ def _anchors(numbers, shapes, levels, offset, LEVELS: tl.constexpr, BLOCK: tl.co
 
 @triton.jit(do_not_specialize=["slots", "count"])
 def _decode(
-    picked_scores, picked_rows, deltas, table, sizes, scores, boxes, slots, count, levels, offset,
+    top_scores, top_indices, deltas, table, sizes, scores, boxes, slots, count, levels, offset,
     scale, shift, least_growth, most_growth, min_side,
     LEVELS: tl.constexpr, IN_CELL: tl.constexpr, CLIP: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
@@ -78,7 +78,7 @@ def _decode(
     place = image * slots + slot
     axis = tl.arange(0, 2)[None, :]
     fields = place[:, None] * 4 + axis
-    rows = tl.load(picked_rows + place, inside, other=0)
+    rows = tl.load(top_indices + place, inside, other=0)
 
     if LEVELS > 0:
         centre, size, stride = _anchors(rows, table, levels, offset, LEVELS, BLOCK)
@@ -89,8 +89,10 @@ def _decode(
         centre = corner + 0.5 * size
         stride = size
 
-    move = tl.load(deltas + fields, inside[:, None], other=0).to(tl.float32)
-    move = move * tl.where(axis == 0, scale[0], scale[1]) + tl.where(axis == 0, shift[0], shift[1])
+    centre_delta = tl.load(deltas + fields, inside[:, None], other=0).to(tl.float32)
+    centre_delta = centre_delta * tl.where(axis == 0, scale[0], scale[1]) + tl.where(
+        axis == 0, shift[0], shift[1]
+    )
     growth = tl.load(deltas + fields + 2, inside[:, None], other=0).to(tl.float32)
     growth = growth * tl.where(axis == 0, scale[2], scale[3])
     growth += tl.where(axis == 0, shift[2], shift[3])
@@ -98,9 +100,9 @@ def _decode(
     growth = tl.where(growth > most_growth, most_growth, growth)
     growth = tl.where(growth < least_growth, least_growth, growth)
     if IN_CELL:
-        centre += tl.sigmoid(move) * stride
+        centre += tl.sigmoid(centre_delta) * stride
     else:
-        centre += move * size
+        centre += centre_delta * size
     half = 0.5 * (size * tl.exp(growth))
     low = centre - half
     high = centre + half
@@ -111,7 +113,7 @@ def _decode(
         low = tl.minimum(tl.maximum(low, 0.0), limit)
         high = tl.minimum(tl.maximum(high, 0.0), limit)
     usable = tl.min((good & (high - low > min_side)).to(tl.int32), 1) > 0
-    score = tl.load(picked_scores + place, inside, other=0)
+    score = tl.load(top_scores + place, inside, other=0)
     tl.store(scores + place, tl.where(usable, score, float("-inf")), inside)
     tl.store(boxes + fields, tl.where(usable[:, None], low, 0.0), inside[:, None])
     tl.store(boxes + fields + 2, tl.where(usable[:, None], high, 0.0), inside[:, None])

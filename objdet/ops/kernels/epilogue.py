@@ -45,6 +45,8 @@ def _epilogue(
         values = tl.where(values < 0, 0.0, values)
     elif ACTIVATION == "leaky_relu":
         values = tl.where(values < 0, values * SLOPE, values)
+    elif ACTIVATION == "silu":
+        values *= tl.sigmoid(values)
     else:
         tl.static_assert(ACTIVATION == "none")
     tl.store(out + places, values, inside)

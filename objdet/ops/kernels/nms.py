@@ -6,6 +6,7 @@ from torch import Tensor
 
 from objdet.ops.candidates import Candidates
 
+# A 64 x 64 matrix of overlaps is 16 values for each of a program's threads.
 _TILE = 64
 
 

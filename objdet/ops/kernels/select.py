@@ -8,31 +8,29 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from objdet.ops.candidates import Picks
+from objdet.ops.candidates import TopK
 
 _BLOCK = 2048
 _SHAPE_ARGUMENTS = ["count", "image_stride", "row_stride"]
 
 
-def select(table: Tensor, floor: Tensor, k: int, allowed: Tensor | None = None) -> Picks:
+def select(table: Tensor, thresholds: Tensor, k: int) -> TopK:
     _, rows, classes = table.shape
     best = None
     if k < rows and classes > 1:
         # The best k entries all lie in the k rows with the best maxima.
-        best = _keys(table, floor, allowed, None, per_row=True).flatten(1).topk(k).values
-    keys = _keys(table, floor, allowed, best, per_row=False).flatten(1)
+        best = _keys(table, thresholds, None, per_row=True).flatten(1).topk(k).values
+    keys = _keys(table, thresholds, best, per_row=False).flatten(1)
     return _unpack(keys.topk(min(k, keys.shape[1])).values, classes)
 
 
-def select_per_class(table: Tensor, floor: Tensor, k: int, allowed: Tensor | None = None) -> Picks:
+def select_per_class(table: Tensor, thresholds: Tensor, k: int) -> TopK:
     _, rows, classes = table.shape
-    keys = _keys(table, floor, allowed, None, per_row=False).transpose(1, 2)
+    keys = _keys(table, thresholds, None, per_row=False).transpose(1, 2)
     return _unpack(keys.topk(min(k, rows)).values.flatten(1), classes)
 
 
-def _keys(
-    table: Tensor, floor: Tensor, allowed: Tensor | None, row_keys: Tensor | None, per_row: bool
-) -> Tensor:
+def _keys(table: Tensor, thresholds: Tensor, row_keys: Tensor | None, per_row: bool) -> Tensor:
     """A key for each entry, or for each row's best; of all rows, or those of `row_keys`."""
     if table.stride(2) != 1:
         table = table.contiguous()
@@ -42,18 +40,18 @@ def _keys(
     across = min(triton.next_power_of_2(classes), 128)
     down = _BLOCK // across
     _write_keys[triton.cdiv(count, down), batch](
-        table, floor, allowed, row_keys, keys, count, table.stride(0), table.stride(1),
+        table, thresholds, row_keys, keys, count, table.stride(0), table.stride(1),
         CLASSES=classes, PER_ROW=per_row, DOWN=down, ACROSS=across,
     )  # fmt: skip
     return keys
 
 
-def _unpack(keys: Tensor, classes: int) -> Picks:
+def _unpack(keys: Tensor, classes: int) -> TopK:
     keys = keys.contiguous()
     scores = torch.empty_like(keys, dtype=torch.float32)
-    picks = Picks(scores, torch.empty_like(keys), torch.empty_like(keys))
+    top = TopK(scores, torch.empty_like(keys), torch.empty_like(keys))
     _read_keys[(triton.cdiv(keys.numel(), _BLOCK),)](
-        keys, *picks, keys.numel(), CLASSES=classes, BLOCK=_BLOCK
+        keys, *top, keys.numel(), CLASSES=classes, BLOCK=_BLOCK
     )
     return picks
 
@@ -77,7 +75,7 @@ def _index(keys):
 
 @triton.jit(do_not_specialize=_SHAPE_ARGUMENTS)
 def _write_keys(
-    table, floor, allowed, row_keys, keys, count, image_stride, row_stride,
+    table, thresholds, row_keys, keys, count, image_stride, row_stride,
     CLASSES: tl.constexpr, PER_ROW: tl.constexpr, DOWN: tl.constexpr, ACROSS: tl.constexpr,
 ):  # fmt: skip
     image = tl.program_id(1).to(tl.int64)
@@ -87,16 +85,14 @@ def _write_keys(
     if row_keys is not None:
         rows = _index(tl.load(row_keys + image * count + slots, inside, other=0))
     starts = table + image * image_stride + rows * row_stride
-    threshold = tl.load(floor)
 
     best = tl.full([DOWN], float("-inf"), tl.float32)
     for first in range(0, CLASSES, ACROSS):
         columns = first + tl.arange(0, ACROSS)
         present = inside[:, None] & (columns < CLASSES)[None, :]
         scores = tl.load(starts[:, None] + columns[None, :], present, other=0).to(tl.float32)
-        eligible = present & (scores > threshold)
-        if allowed is not None:
-            eligible &= (tl.load(allowed + columns, columns < CLASSES, other=0) != 0)[None, :]
+        threshold = tl.load(thresholds + columns, columns < CLASSES, other=0)
+        eligible = present & (scores > threshold[None, :])
         scores = tl.where(eligible, scores, float("-inf"))
         if PER_ROW:
             best = tl.maximum(best, tl.max(scores, 1))

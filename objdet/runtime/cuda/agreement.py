@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from objdet.ops.candidates import EMPTY, Candidates, Picks
+from objdet.ops.candidates import EMPTY, Candidates, TopK
 
 # In pixels. A GPU's exp is a few units in the last place off, and a box can be 60,000 px wide.
 _BOX_TOLERANCE = 0.05
@@ -21,7 +21,7 @@ def same_maps(actual: Tensor, expected: Tensor) -> bool:
     return _within(actual, expected, share * expected.abs().max().item())
 
 
-def same_picks(actual: Picks, expected: Picks) -> bool:
+def same_top_k(actual: TopK, expected: TopK) -> bool:
     filled = actual.scores > EMPTY, expected.scores > EMPTY
     return all(_same_filled(*fields, *filled) for fields in zip(actual, expected, strict=True))
 

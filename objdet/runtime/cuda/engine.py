@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Literal, cast, get_args
 
 import numpy as np
@@ -14,9 +13,10 @@ from torch import Tensor
 
 from objdet.errors import ObjdetError, first_line, unknown_name
 from objdet.models.base import Network, Output
-from objdet.nn.layers import stages_of
+from objdet.nn.stages import stages_of
 from objdet.ops import Ops
 from objdet.ops.resize import padded_size, resized_size
+from objdet.options import Settings
 from objdet.runtime.cuda.agreement import same_pixels
 from objdet.runtime.cuda.graphs import GraphCache, Replayed
 from objdet.runtime.cuda.kernels import (
@@ -27,7 +27,7 @@ from objdet.runtime.cuda.kernels import (
     remove_kernels,
 )
 from objdet.runtime.cuda.streams import queue_of
-from objdet.runtime.engine import Engine, Input, Settings, as_tensor, map_output
+from objdet.runtime.engine import Engine, Input, as_tensor, map_output, pack
 from objdet.specs import Preprocess
 
 CudaPath = Literal["graphs", "kernels", "plain"]
@@ -171,7 +171,7 @@ class CudaEngine(Engine):
             self._check.mode, self.graphs.paused = "kernels", False
 
     def _run_kernels(self, inputs: Sequence[Input], settings: Settings) -> Output:
-        (packed,) = self.queue.upload([settings.pack([image.size for image in inputs])])
+        (packed,) = self.queue.upload([pack(settings, [image.size for image in inputs])])
         images, limit = self._collate_in_one_kernel(inputs), settings.thresholds.max_detections
         if self.network.has_masks and limit > MAX_STATIC_MASKS:
             return self.forward(images, packed, limit, Ops())
@@ -218,6 +218,6 @@ def _busy_case(inputs: Sequence[Input], settings: Settings) -> tuple[list[Input]
         for pixels, size in inputs[:2]
     ]
     thresholds = settings.thresholds.replace(
-        min_score=0.0, floor=0.0, iou_threshold=0.5, max_detections=_CHECKED_DETECTIONS
+        min_score=0.0, eval_min_score=0.0, iou_threshold=0.5, max_detections=_CHECKED_DETECTIONS
     )
-    return noise, replace(settings, thresholds=thresholds, allowed=(True,) * len(settings.allowed))
+    return noise, Settings.for_all_classes(thresholds, len(settings.min_scores))

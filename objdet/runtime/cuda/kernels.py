@@ -8,10 +8,11 @@ from typing import Any, Literal, TypeVar
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from objdet.nn.layers import Activation, Conv, DeformConv, finish
+from objdet.nn.layers import Conv, DeformConv
 from objdet.ops import Ops, sampling
-from objdet.ops.candidates import Candidates, Picks
-from objdet.runtime.cuda.agreement import same_boxes, same_maps, same_picks, same_slots
+from objdet.ops.activations import Activation, add_and_activate
+from objdet.ops.candidates import Candidates, TopK
+from objdet.runtime.cuda.agreement import same_boxes, same_maps, same_slots, same_top_k
 from objdet.specs import BoxCoder
 
 T = TypeVar("T")
@@ -64,19 +65,17 @@ def install_kernels(network: nn.Module, check: SelfCheck) -> Ops:
         if isinstance(layer, DeformConv):
             layer.sample = sample
 
-    def decode(
-        picks: Picks, deltas: Tensor, references: Any, coder: BoxCoder, sizes: Tensor
-    ) -> Any:
+    def decode(top: TopK, deltas: Tensor, references: Any, coder: BoxCoder, sizes: Tensor) -> Any:
         same: Callable[[Candidates, Candidates], bool] = partial(
             same_boxes, min_side=coder.min_side
         )
         guarded = check.guard("box decoding", KERNELS.decode, _PLAIN.decode, same)
-        return guarded(picks, deltas, references, coder, sizes)
+        return guarded(top, deltas, references, coder, sizes)
 
     return Ops(
-        select=check.guard("selection", KERNELS.select, _PLAIN.select, same_picks),
+        select=check.guard("selection", KERNELS.select, _PLAIN.select, same_top_k),
         select_per_class=check.guard(
-            "selection", KERNELS.select_per_class, _PLAIN.select_per_class, same_picks
+            "selection", KERNELS.select_per_class, _PLAIN.select_per_class, same_top_k
         ),
         decode=decode,
         nms=check.guard("NMS", KERNELS.nms, _PLAIN.nms, same_slots),
@@ -113,4 +112,4 @@ def _plain_epilogue(
     x: Tensor, bias: Tensor, residual: Tensor | None, activation: Activation
 ) -> Tensor:
     biased = x[:, : len(bias)] + bias.float()[:, None, None]
-    return finish(biased, residual, activation).to(x.dtype)
+    return add_and_activate(biased, residual, activation).to(x.dtype)

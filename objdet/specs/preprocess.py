@@ -1,0 +1,57 @@
+"""From an image to a network's input."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from objdet.specs.base import Spec
+
+
+class Stretch(Spec):
+    """Resize to a fixed size, ignoring the aspect ratio."""
+
+    kind: Literal["stretch"] = "stretch"
+    height: PositiveInt
+    width: PositiveInt
+
+
+class Fit(Spec):
+    """Scale the shorter side to `shorter`, unless the longer would then exceed `longer`.
+
+    `rounding` is the arithmetic, which decides the last pixel: one factor, rounded to `nearest`
+    (MMDetection) or by `floor` (torchvision); `two_step`, a second factor for the cap
+    (Detectron2); `shorter_first`, rounding that side and flooring the other (transformers). Each
+    side is then cut down to a `multiple`.
+    """
+
+    kind: Literal["fit"] = "fit"
+    shorter: PositiveInt = 800
+    longer: PositiveInt = 1333
+    rounding: Literal["nearest", "floor", "two_step", "shorter_first"]
+    multiple: PositiveInt = 1
+
+
+class Within(Spec):
+    """Scale to fit a box, keeping the aspect ratio and rounding down."""
+
+    kind: Literal["within"] = "within"
+    height: PositiveInt
+    width: PositiveInt
+
+
+class Preprocess(Spec):
+    """From an RGB image to the network's input. A `size` of None keeps the image's own.
+
+    Of the bilinear filters, `float` and `opencv` (its integer arithmetic) do not antialias, and
+    `pillow` and `torch` (on bytes) do; `bicubic` (on bytes) does not. `mean` and `std` are on the
+    0-255 scale, in the order of `channels`. Zeros are added right and below, after normalising, to
+    a multiple of `pad_to` and at least to the height and width of `canvas`.
+    """
+
+    size: Annotated[Stretch | Fit | Within, Field(discriminator="kind")] | None
+    filter: Literal["float", "opencv", "pillow", "torch", "bicubic"]
+    channels: Literal["rgb", "bgr"] = "rgb"
+    mean: tuple[float, float, float] = (123.675, 116.28, 103.53)
+    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (58.395, 57.12, 57.375)
+    pad_to: PositiveInt = 1
+    canvas: tuple[PositiveInt, PositiveInt] = (1, 1)
