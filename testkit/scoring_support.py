@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -70,6 +71,10 @@ class StandIn:
     limit: int | None = None
     thresholds: Thresholds = field(default_factory=Thresholds)
     seen: list = field(default_factory=list)
+
+    @property
+    def parts(self):
+        return SimpleNamespace(spec=SimpleNamespace(network=SimpleNamespace(uses_nms=True)))
 
     def for_evaluation(self):
         return self

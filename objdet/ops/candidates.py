@@ -21,7 +21,7 @@ class TopK(NamedTuple):
 
     @staticmethod
     def join(levels: Sequence["TopK"], first_indices: Sequence[int]) -> "TopK":
-        """Put several tables' entries side by side, numbering their anchors from `first_indices`."""
+        """Put tables' entries side by side, numbering their anchors from `first_indices`."""
         if len(levels) == 1:
             return levels[0]
         shifted = [

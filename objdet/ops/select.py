@@ -1,7 +1,7 @@
 """Top-k selection from a head's [batch, anchors, classes] scores or logits.
 
-`thresholds` is [classes]: an entry must exceed its class's, which NaN never does. Equal scores go to
-the lower anchor, then the lower class.
+`thresholds` is [classes]: an entry must exceed its class's, which NaN never does. Equal scores go
+to the lower anchor, then the lower class.
 """
 
 import torch

@@ -55,8 +55,8 @@ class Detection:
 class Result(Sequence[Detection]):
     """An immutable sequence of detections, by falling score.
 
-    `labels` are the model's class names, which `class_ids` index. For a frame of a video, `frame` is
-    its index and `time` its time in seconds.
+    `labels` are the model's class names, which `class_ids` index. For a frame of a video, `frame`
+    is its index and `time` its time in seconds.
     """
 
     boxes: NDArray[np.float32]

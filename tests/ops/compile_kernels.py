@@ -45,9 +45,9 @@ def compile_instead_of_launching(capability):
 
 def launch_each_kernel():
     threshold = torch.tensor(0.5)
-    KERNELS.select(torch.zeros(2, 500, 80).half(), threshold, 100, torch.ones(80).bool())
-    KERNELS.select(torch.zeros(1, 500, 1).bfloat16(), threshold, 100)
-    KERNELS.select_per_class(torch.zeros(1, 500, 81)[..., :80], threshold, 100)
+    KERNELS.select(torch.zeros(2, 500, 80).half(), torch.zeros(80), 100)
+    KERNELS.select(torch.zeros(1, 500, 1).bfloat16(), torch.zeros(1), 100)
+    KERNELS.select_per_class(torch.zeros(1, 500, 81)[..., :80], torch.zeros(80), 100)
     for name in ["yolov2_darknet19", "ssd300_vgg16_mmdet", "proposals"]:
         KERNELS.decode(*cases.decoding(name))
     for fast in (False, True):
@@ -58,7 +58,7 @@ def launch_each_kernel():
         KERNELS.roi_align([level.to(dtype) for level in maps], boxes, pooler, 4)
     x = torch.zeros(1, 64, 8, 8).half()
     epilogue(x, x[0, :, 0, 0].clone(), x, "relu")
-    epilogue(x.float(), torch.zeros(61), None, "leaky_relu")
+    epilogue(x.float(), torch.zeros(61), None, "silu")
     deformed_patches(x, x[:, :27], 1, 1)
     image, out = torch.zeros(8, 8, 3, dtype=torch.uint8), torch.zeros(4, 4, 3)
     for filter in ("float", "opencv", "pillow"):

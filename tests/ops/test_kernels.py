@@ -43,12 +43,14 @@ def filled(top):
 @pytest.mark.parametrize(
     ("rows", "classes", "k"), [(90, 5, 20), (3000, 1, 64), (7, 3, 500), (40, 150, 9)]
 )
-@pytest.mark.parametrize("floor", [-cases.INF, -0.25, 1.5, cases.INF])
-def test_selection(device, operation, rows, classes, k, floor):
+@pytest.mark.parametrize("threshold", [-cases.INF, -0.25, 1.5, cases.INF])
+def test_selection(device, operation, rows, classes, k, threshold):
     for seed, dtype in enumerate([torch.float32, torch.float16]):
         table = cases.score_table(seed, rows, classes).to(device, dtype)
-        allowed = (torch.arange(classes, device=device) % 3 != 1) if seed else None
-        arguments = table, torch.tensor(floor, device=device), k, allowed
+        thresholds = torch.full((classes,), threshold, device=device)
+        if seed:
+            thresholds[1::3], thresholds[2::3] = cases.INF, 0.5
+        arguments = table, thresholds, k
         actual = getattr(KERNELS, operation)(*arguments)
         assert filled(actual) == filled(getattr(PLAIN, operation)(*arguments))
         assert 0 <= actual.indices.min() <= actual.indices.max() < rows
@@ -87,7 +89,7 @@ def test_roi_align(device, sampling_ratio, aligned):
     assert_close(KERNELS.roi_align(*arguments), PLAIN.roi_align(*arguments))
 
 
-@pytest.mark.parametrize("activation", ["none", "relu", "leaky_relu"])
+@pytest.mark.parametrize("activation", ["none", "relu", "leaky_relu", "silu"])
 @pytest.mark.parametrize(("with_residual", "channels"), [(False, 8), (True, 8), (True, 5)])
 def test_epilogue(device, activation, with_residual, channels):
     x, other = torch.randn(2, 2, 8, 17, 19, generator=cases.generator(0)).to(device)

@@ -22,17 +22,17 @@ def survivors(found, iou, limit=10_000, fast=False):
 
 
 @pytest.mark.parametrize("k", [1, 17, 1000])
-@pytest.mark.parametrize("floor", [-cases.INF, 0.0, 1.75])
-def test_selection_is_a_sort_of_all_entries(k, floor):
-    table, allowed = cases.score_table(k, 60, 4), torch.tensor([True, False, True, True])
-    arguments = table, torch.tensor(floor), k, allowed
+@pytest.mark.parametrize("threshold", [-cases.INF, 0.0, 1.75])
+def test_selection_is_a_sort_of_all_entries(k, threshold):
+    table, thresholds = cases.score_table(k, 60, 4), [threshold, cases.INF, threshold, 0.5]
+    arguments = table, torch.tensor(thresholds), k
     overall, per_class = OPS.select(*arguments), OPS.select_per_class(*arguments)
     for image, scores in enumerate(table.tolist()):
         entries = [
             (score, row, column)
             for row, line in enumerate(scores)
             for column, score in enumerate(line)
-            if score > floor and allowed[column]
+            if score > thresholds[column]
         ]
         entries.sort(key=lambda entry: -entry[0])
         by_class = [e for column in range(4) for e in [e for e in entries if e[2] == column][:k]]
@@ -81,7 +81,7 @@ def test_anchors_agree_with_torchvision():
     images, maps = torch.empty(1, 3, 96, 160), [torch.empty(1, 1, 12, 20), torch.empty(1, 1, 2, 3)]
     (expected,) = AnchorGenerator(sizes, ratios)(ImageList(images, [(96, 160)]), maps)
     spec = specs.Anchors(
-        strides=(8, 64), sizes=sizes, outer_loop="ratio", spacing="floor", whole_corners=True
+        strides=(8, 64), sizes=sizes, outer_loop="ratio", spacing="threshold", whole_corners=True
     )
     grid = AnchorGrid(spec)(
         images.permute(0, 2, 3, 1), [level.permute(0, 2, 3, 1) for level in maps]

@@ -53,7 +53,7 @@ def _unpack(keys: Tensor, classes: int) -> TopK:
     _read_keys[(triton.cdiv(keys.numel(), _BLOCK),)](
         keys, *top, keys.numel(), CLASSES=classes, BLOCK=_BLOCK
     )
-    return picks
+    return top
 
 
 @triton.jit
