@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -49,6 +49,7 @@ class Detector:
         self.device, self.precision, self.backend = chosen.device, chosen.precision, chosen.backend
         self.has_masks = self.pipeline.engine.network.has_masks
         self.thresholds = thresholds or parts.spec.default_thresholds
+        self._fingerprint: str | None = None
 
     def predict(
         self,
@@ -69,7 +70,7 @@ class Detector:
         overlapping squares of that side are searched as well as the whole image, and
         `max_detections` holds for each of them.
         """
-        settings = self.settings(
+        options = Options(
             min_score=min_score,
             iou_threshold=iou_threshold,
             max_detections=max_detections,
@@ -77,6 +78,7 @@ class Detector:
             merge_classes=merge_classes,
             tile=tile,
         )
+        settings = choose_settings(self.thresholds, self.labels, options)
         if tile is not None:
             return self._tiled(image, settings, self.pipeline.engine.batch_size)
         return self.pipeline.start([self.pipeline.read(image)], settings)()[0]
@@ -117,7 +119,7 @@ class Detector:
         self, images: Images, *, batch_size: int | None = None, **options: Unpack[Options]
     ) -> Iterator[list[tuple[int, Outcome]]]:
         """Each batch as soon as it ends: positions in `images`, with their results or errors."""
-        settings, sources = self.settings(**options), _each(images)
+        settings, sources = choose_settings(self.thresholds, self.labels, options), _each(images)
         default = self.pipeline.engine.batch_size
         size = default if batch_size is None else whole_number("batch_size", batch_size)
         if settings.tile is None:
@@ -131,10 +133,6 @@ class Detector:
 
         return ([(position, outcome(source))] for position, source in enumerate(sources))
 
-    def settings(self, **options: Unpack[Options]) -> Settings:
-        """What `predict` would run with, once these options are checked."""
-        return choose_settings(self.thresholds, self.labels, options)
-
     def for_evaluation(self) -> "Detector":
         """The same model, with the settings behind its published AP as its defaults."""
         twin = copy.copy(self)
@@ -145,10 +143,13 @@ class Detector:
         """Write one `.safetensors` file, in full precision, that `objdet.load` opens."""
         save_model(self.parts, path)
 
-    @cached_property
+    @property
     def fingerprint(self) -> str:
         """A hash of the weights, the architecture and the labels."""
-        return fingerprint(self.parts)
+        # Not a cached_property, whose lock in Python 3.11 a forked child could inherit.
+        if self._fingerprint is None:
+            self._fingerprint = fingerprint(self.parts)
+        return self._fingerprint
 
     def __repr__(self) -> str:
         path = self.pipeline.engine.path

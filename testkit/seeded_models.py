@@ -15,6 +15,7 @@ from objdet.checkpoints.migrations import key_as_version_1
 from objdet.checkpoints.parts import ModelParts
 from objdet.detector import Detector
 from objdet.models import build_network
+from objdet.options import choose_settings
 from objdet.runtime.target import Target
 from objdet.zoo.manifest import find_model
 from testkit.reference.seeded import seeded_state_dict
@@ -121,3 +122,8 @@ def tiny_detector(name, device="cpu", precision="fp32", backend="torch"):
 
 def tiny_model(masks=True):
     return tiny_detector(f"{'mask' if masks else 'faster'}_rcnn_resnet50_detectron2")
+
+
+def settings_of(model, **options):
+    """What an engine is given for a call with these options."""
+    return choose_settings(model.thresholds, model.labels, options)

@@ -3,11 +3,12 @@
 import logging
 import math
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 import torch
@@ -24,6 +25,7 @@ from objdet.runtime.batching import finished, group, in_order, until_failure
 from objdet.runtime.build import build_engine, plain_engine
 from objdet.runtime.cpu import memory_errors_as_on_a_gpu
 from objdet.runtime.engine import Engine, Input
+from objdet.runtime.forking import no_fork
 from objdet.runtime.target import Target
 
 Outcome = Result | ObjdetError
@@ -33,6 +35,7 @@ _WINDOW = 4
 _MAX_READERS = 8
 # How many batches may be queued on a GPU while an earlier one is handed out.
 _BATCHES_AHEAD = 2
+_BUILDING = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,7 @@ class Pipeline:
     def __init__(self, parts: ModelParts, target: Target) -> None:
         self.parts, self.target = parts, target
         self.engine = build_engine(parts, target)
+        self._fp32_engine: Engine | None = None
 
     def read(self, source: ImageSource) -> Photo:
         pixels, path = own_pixels(source), source_path(source)
@@ -91,7 +95,7 @@ class Pipeline:
         def finish() -> list[Result]:
             output = wait()
             if not math.isfinite(output.max_activation) and self.target.precision != "fp32":
-                output = self._wide_engine.submit(inputs, settings)()
+                output = self._engine_in_fp32().submit(inputs, settings)()
             if not math.isfinite(output.max_activation):
                 raise ObjdetError(
                     f"{self.parts.name} computes NaN or infinite values even in fp32: "
@@ -168,14 +172,17 @@ class Pipeline:
         photo = read[1]
         return padded_size(self.engine.spec, photo.input.size) if isinstance(photo, Photo) else None
 
-    @cached_property
-    def _wide_engine(self) -> Engine:
-        logging.getLogger("objdet").warning(
-            "%s overflowed in %s, so such images are run again in fp32, which is slower; "
-            'if most are, load it with precision="fp32"',
-            self.parts.name, self.target.precision,
-        )  # fmt: skip
-        return plain_engine(self.parts, self.target.device)
+    def _engine_in_fp32(self) -> Engine:
+        with no_fork(), _BUILDING:
+            if self._fp32_engine is None:
+                logging.getLogger("objdet").warning(
+                    "%s overflowed in %s, so such images are run again in fp32, which is slower; "
+                    'if most are, load it with precision="fp32"',
+                    self.parts.name, self.target.precision,
+                )  # fmt: skip
+                with torch.device("cpu"):
+                    self._fp32_engine = plain_engine(self.parts, self.target.device)
+            return self._fp32_engine
 
     def _result(self, output: Output, index: int, photo: Photo, settings: Settings) -> Result:
         width, height = photo.width, photo.height

@@ -86,7 +86,10 @@ def test_detectron2_models_without_a_recording_take_their_layout(depth):
     backbone = hollow_state_dict(f"retinanet_resnet{depth}_detectron2")
     tensors = hollow_state_dict("mask_rcnn_resnet50_detectron2")
     tensors |= {key: tensor for key, tensor in backbone.items() if "bottom_up" in key}
-    assert "mask_logits.weight" in converted(f"mask_rcnn_resnet{depth}_detectron2", tensors)[1]
+    assert (
+        "roi_heads.mask_logits.weight"
+        in converted(f"mask_rcnn_resnet{depth}_detectron2", tensors)[1]
+    )
     tensors = {key: tensor for key, tensor in tensors.items() if "mask_head" not in key}
     spec, _ = converted(f"faster_rcnn_resnet{depth}_detectron2", tensors)
     recorded = find_model("mask_rcnn_resnet50_detectron2").spec

@@ -130,7 +130,7 @@ def rewritten(path, edit):
 @pytest.mark.parametrize(
     ("edit", "cause"),
     [
-        (lambda text, _: text.update(format_version=2), "format version 2.*upgrade"),
+        (lambda text, _: text.update(format_version=3), "format version 3.*upgrade"),
         (lambda text, _: text.update(labels=["one"]), "1 names for 3 classes"),
         (lambda text, _: text["spec"].update(colour=1), "damaged: spec.colour"),
         (lambda text, _: text.clear(), "damaged"),

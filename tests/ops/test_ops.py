@@ -81,7 +81,7 @@ def test_anchors_agree_with_torchvision():
     images, maps = torch.empty(1, 3, 96, 160), [torch.empty(1, 1, 12, 20), torch.empty(1, 1, 2, 3)]
     (expected,) = AnchorGenerator(sizes, ratios)(ImageList(images, [(96, 160)]), maps)
     spec = specs.Anchors(
-        strides=(8, 64), sizes=sizes, outer_loop="ratio", spacing="threshold", whole_corners=True
+        strides=(8, 64), sizes=sizes, outer_loop="ratio", spacing="floor", whole_corners=True
     )
     grid = AnchorGrid(spec)(
         images.permute(0, 2, 3, 1), [level.permute(0, 2, 3, 1) for level in maps]

@@ -24,7 +24,7 @@ from objdet.results import rle
 from objdet.runtime.cuda import graphs
 from objdet.runtime.target import Target
 from testkit.parity import assert_same
-from testkit.seeded_models import FAMILIES, PHOTOS, seeded_parts, tiny_parts
+from testkit.seeded_models import FAMILIES, PHOTOS, seeded_parts, settings_of, tiny_parts
 from tests.runtime.fake_cuda import FakeGpu
 
 pytestmark = [
@@ -200,7 +200,7 @@ def test_threads_free_their_outputs_while_others_capture(gpu, caplog):
     model, reference = both(gpu, DETR)
     images = [PIXELS[:, : 200 - 12 * n] for n in range(5)] * 3
     random.Random(0).shuffle(images)
-    engine, settings = gpu.engines[DETR], model.settings()
+    engine, settings = gpu.engines[DETR], settings_of(model)
     held = [engine.submit([engine.prepare(PIXELS[:50])], settings)]
     gpu.during_capture = held.clear
     with ThreadPoolExecutor(4) as pool:

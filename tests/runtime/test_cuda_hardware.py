@@ -7,7 +7,7 @@ import torch
 
 import objdet
 from testkit.parity import assert_same
-from testkit.seeded_models import FAMILIES, PHOTOS, tiny_detector
+from testkit.seeded_models import FAMILIES, PHOTOS, settings_of, tiny_detector
 
 pytestmark = pytest.mark.cuda
 
@@ -46,7 +46,7 @@ def test_the_gpu_agrees_with_the_cpu(name):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_there_is_no_sync_but_the_last(name, precision):
     model = tiny_detector(name, "cuda", precision)
-    pipeline, settings = model.pipeline, model.settings()
+    pipeline, settings = model.pipeline, settings_of(model)
     for _ in range(3):  # Compiling, the self-check and a capture's first replay do wait.
         model.predict(PHOTO)
     assert "cuda_path='graphs'" in repr(model)

@@ -21,7 +21,7 @@ from objdet.runtime.build import plain_engine
 from objdet.runtime.overflow import may_overflow
 from objdet.runtime.target import Target
 from testkit.parity import assert_each_is_among, assert_same
-from testkit.seeded_models import FAMILIES, PHOTOS, tiny_detector, tiny_parts
+from testkit.seeded_models import FAMILIES, PHOTOS, settings_of, tiny_detector, tiny_parts
 
 PHOTO = PHOTOS["landscape.jpg"]
 
@@ -89,7 +89,7 @@ def test_prototypes_under_a_box_equal_those_of_the_whole_image(corner):
 def test_a_yolact_mask_is_its_grid_resized_to_the_photo(size):
     model, (height, width) = tiny_detector("yolact_resnet50"), size
     pixels = objdet.read_image(PHOTO)[:height, :width].copy()
-    engine, settings = model.pipeline.engine, model.settings(min_score=0.1, max_detections=60)
+    engine, settings = model.pipeline.engine, settings_of(model, min_score=0.1, max_detections=60)
     grids = engine.submit([engine.prepare(pixels)], settings)().masks
     expected = torch.nn.functional.interpolate(grids, size, mode="bilinear")[0] > 0.5
     masks = model.predict(pixels, min_score=0.1, max_detections=60).masks
@@ -112,7 +112,7 @@ def without_close_calls(name):
         proposals = network.rpn.replace(top_k=5000, count=7000, iou_threshold=1.0)
         return replace(parts, spec=parts.spec.replace(network=network.replace(rpn=proposals)))
     if network.family == "detr":
-        parts.weights["heads.classifier.bias"][1] += 3
+        parts.weights["predictor.classifier.bias"][1] += 3
     return parts
 
 
@@ -134,7 +134,7 @@ def test_the_default_precision_keeps_every_detection_close_to_fp32(name, backend
 def test_a_last_box_layer_is_not_rounded(name, backend):
     """Its bias alone moves the boxes here, by a number that bf16 cannot hold."""
     parts = tiny_parts(name)
-    layer = "box_head.deltas" if "rcnn" in name else "deltas.output"
+    layer = "roi_heads.box_head.deltas" if "rcnn" in name else "deltas.output"
     weights = dict(parts.weights)
     weights[f"{layer}.weight"] = torch.zeros_like(weights[f"{layer}.weight"])
     weights[f"{layer}.bias"] = torch.full_like(weights[f"{layer}.bias"], 0.251)
@@ -277,5 +277,5 @@ def test_a_batch_that_is_too_large_for_memory_is_split():
         if len(inputs[0]) > 1:
             torch.empty(2**60, dtype=torch.uint8)
 
-    model._pipeline.engine.network.register_forward_pre_hook(exhaust_memory)
+    model.pipeline.engine.network.register_forward_pre_hook(exhaust_memory)
     assert_same([expected] * 4, list(model.predict_many([PHOTO] * 4, batch_size=4)))
