@@ -2,10 +2,11 @@
 
 import colorsys
 import math
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,7 +37,14 @@ def class_colour(class_id: int) -> Colour:
     return round(red * 255), round(green * 255), round(blue * 255)
 
 
-def draw_detections(picture: Image.Image, detections: Sequence["Detection"]) -> None:
+def draw_detections(
+    picture: Image.Image,
+    detections: Sequence["Detection"],
+    *,
+    labels: Literal["auto"] | bool = "auto",
+    line_width: int | None = None,
+    font: str | os.PathLike[str] | None = None,
+) -> None:
     """Draw on an RGB `picture` in place. The first detections' labels end up on top."""
     size = _text_size(picture.width * picture.height, len(detections))
     masks = [(d.mask, class_colour(d.class_id)) for d in detections if d.mask is not None]
@@ -45,15 +53,19 @@ def draw_detections(picture: Image.Image, detections: Sequence["Detection"]) -> 
         _draw_mask(picture, mask, colour, rim=round(size / 10))
 
     pen = ImageDraw.Draw(picture)
+    width = round(size / 6) if line_width is None else line_width
     for detection in reversed(detections):
         x1, y1, x2, y2 = map(round, detection.box)
         corners = (x1, y1, max(x1, x2 - 1), max(y1, y2 - 1))
-        pen.rectangle(corners, outline=class_colour(detection.class_id), width=round(size / 6))
+        pen.rectangle(corners, outline=class_colour(detection.class_id), width=width)
+    if not labels:
+        return
 
+    font_file = None if font is None else os.fspath(font)
     space = _LabelSpace(picture.size, cell=size // 4)
-    labels = [_render_label(detection, size) for detection in detections]
-    places = [space.claim(d.box, label.size) for d, label in zip(detections, labels, strict=True)]
-    for label, place in zip(reversed(labels), reversed(places), strict=True):
+    tags = [_render_label(detection, size, font_file) for detection in detections]
+    places = [space.claim(d.box, label.size) for d, label in zip(detections, tags, strict=True)]
+    for label, place in zip(reversed(tags), reversed(places), strict=True):
         picture.paste(label, place)
 
 
@@ -75,9 +87,9 @@ def _draw_mask(picture: Image.Image, mask: Mask, colour: Colour, rim: int) -> No
     picture.paste(colour, (left, top), Image.fromarray(opacity))
 
 
-def _render_label(detection: "Detection", size: int) -> Image.Image:
-    name = _render_text(" ".join(detection.label.split()), size)
-    score = _render_text(f"{detection.score:.2f}", size)
+def _render_label(detection: "Detection", size: int, font_file: str | None) -> Image.Image:
+    name = _render_text(" ".join(detection.label.split()), size, font_file)
+    score = _render_text(f"{detection.score:.2f}", size, font_file)
     margin = round(size * 0.3)
     red, green, blue = colour = class_colour(detection.class_id)
     ink = "black" if 0.299 * red + 0.587 * green + 0.114 * blue > 140 else "white"
@@ -88,9 +100,11 @@ def _render_label(detection: "Detection", size: int) -> Image.Image:
 
 
 @lru_cache(maxsize=1024)
-def _render_text(text: str, size: int) -> Image.Image:
+def _render_text(text: str, size: int, font_file: str | None) -> Image.Image:
     """The text as an opacity. Names and scores recur, and setting type is most of drawing."""
-    if text.isascii():
+    if font_file:
+        font = _font((font_file,), size)
+    elif text.isascii():
         font = _font((), size)
     else:
         is_cjk = max(text) >= _FIRST_CJK_CHARACTER
