@@ -1,14 +1,22 @@
 """An instance's mask: small until its pixels are asked for."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, TypedDict
+from numbers import Real
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
+from typing_extensions import TypedDict  # pydantic refuses typing's before Python 3.12.
 
 from objdet.errors import ObjdetError
-from objdet.results import rle
+from objdet.results import polygons, rle
+from objdet.results.fields import field_schema
+
+if TYPE_CHECKING:
+    from pydantic import GetCoreSchemaHandler
+    from pydantic_core import CoreSchema
 
 
 class Rle(TypedDict):
@@ -111,24 +119,21 @@ class Mask:
         counts = rle.encode(self._edges, self._width * self._height)
         return {"size": [self._height, self._width], "counts": counts}
 
-    def to_polygons(self) -> list[list[NDArray[np.float64]]]:
+    def to_polygons(self, tolerance: float = 0) -> list[polygons.Polygon]:
         """One `[outline, *holes]` for each connected part; a ring is an N x 2 array of x, y.
 
         As in GeoJSON, a ring ends on its first point. Rings pass midway between the centres of
         pixels inside and outside, so the pixel centres that they enclose are exactly the mask.
+        With a `tolerance`, rings have fewer points, and stray by up to that many pixels.
         """
-        from contourpy import contour_generator
+        if not (isinstance(tolerance, Real) and 0 <= float(tolerance) < math.inf):
+            raise ObjdetError(f"tolerance must be 0 or more pixels, not {tolerance!r}")
+        exact = polygons.trace(*self.to_window())
+        return [polygons.simplify(part, tolerance) for part in exact] if tolerance else exact
 
-        window, left, top = self.to_window()
-        if not window.size:
-            return []
-        tracer = contour_generator(z=np.pad(window, 1), fill_type="OuterOffset")
-        parts: Any = tracer.filled(0.5, 2)
-        corner = np.array([left - 0.5, top - 0.5])
-        return [
-            [_corners(ring) for ring in np.split(points + corner, offsets[1:-1])]
-            for points, offsets in zip(*parts, strict=True)
-        ]
+    @classmethod
+    def __get_pydantic_core_schema__(cls, _: type, handler: "GetCoreSchemaHandler") -> "CoreSchema":
+        return field_schema(cls, handler.generate_schema(Rle), cls.from_rle, cls.to_rle)
 
     @property
     def _edges(self) -> rle.Edges:
@@ -151,10 +156,3 @@ class Mask:
 
     def __repr__(self) -> str:
         return f"Mask(area={self.area}, width={self._width}, height={self._height})"
-
-
-def _corners(ring: NDArray[np.float64]) -> NDArray[np.float64]:
-    """A closed ring without the points that lie along its straight sides."""
-    steps = np.diff(ring, axis=0)
-    (turns,) = (steps != np.roll(steps, 1, axis=0)).any(axis=1).nonzero()
-    return ring.take(np.append(turns, turns[0]), axis=0)

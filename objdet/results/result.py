@@ -1,12 +1,14 @@
 """What a model found in one image."""
 
 import io
+import math
 import operator
+import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, SupportsIndex, overload
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, SupportsIndex, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -14,15 +16,19 @@ from PIL import Image
 
 from objdet.errors import ImageError, ObjdetError, import_extra
 from objdet.images import ImageSource, Pixels, read_image
-from objdet.results import coco
+from objdet.results import coco, rows
 from objdet.results.drawing import draw_detections
+from objdet.results.fields import field_schema
 from objdet.results.masks import Mask
 
 if TYPE_CHECKING:
     import supervision
+    from pydantic import GetCoreSchemaHandler
+    from pydantic_core import CoreSchema
 
-_MAX_CLASSES = 100_000
+# Wider than a notebook's cell, and small enough to keep the notebook's file light.
 _NOTEBOOK_SIDE = 1280
+_CLASSES_IN_REPR = 8
 
 
 class Box(NamedTuple):
@@ -32,6 +38,28 @@ class Box(NamedTuple):
     y1: float
     x2: float
     y2: float
+
+    @property
+    def width(self) -> float:
+        return self.x2 - self.x1
+
+    @property
+    def height(self) -> float:
+        return self.y2 - self.y1
+
+    @property
+    def area(self) -> float:
+        return self.width * self.height
+
+    @property
+    def center(self) -> tuple[float, float]:
+        """x, y."""
+        return (self.x1 + self.x2) / 2, (self.y1 + self.y2) / 2
+
+    @property
+    def centre(self) -> tuple[float, float]:
+        """`center`, in its other spelling."""
+        return self.center
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +72,36 @@ class Detection:
     box: Box
     mask: Mask | None = None
     mask_score: float | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        """The detection as a row holds it, with its numbers in float32."""
+        *box, score = rows.decimals(np.array([*self.box, self.score], np.float32))
+        fields = {"class_id": self.class_id, "label": self.label, "score": score, "box": box}
+        if self.mask is not None:
+            fields["mask"] = self.mask.to_rle()
+        if self.mask_score is not None:
+            fields["mask_score"] = rows.decimals(np.array(self.mask_score, np.float32))
+        return fields
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> "Detection":
+        """The detection that one item of a row's `detections` holds."""
+        with rows.reading("a detection"):
+            *box, score = rows.boxes_and_scores([fields])[0].tolist()
+            mask_score = rows.optional_number(fields, "mask_score")
+            return cls(
+                fields["label"],
+                operator.index(fields["class_id"]),
+                score,
+                Box(*box),
+                None if fields.get("mask") is None else Mask.from_rle(fields["mask"]),
+                None if mask_score is None else float(np.float32(mask_score)),
+            )
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, _: type, handler: "GetCoreSchemaHandler") -> "CoreSchema":
+        plain = handler.generate_schema(rows.DetectionRow)
+        return field_schema(cls, plain, cls.from_dict, cls.to_dict)
 
     def __repr__(self) -> str:
         box = ", ".join(f"{value:.1f}" for value in self.box)
@@ -118,6 +176,12 @@ class Result(Sequence[Detection]):
     def __iter__(self) -> Iterator[Detection]:
         return map(self._detection, range(len(self)))
 
+    @property
+    def counts(self) -> Counter[str]:
+        """How many detections each label has, the most frequent first."""
+        counts = Counter(self.labels[class_id] for class_id in self.class_ids.tolist())
+        return Counter(dict(counts.most_common()))
+
     def __contains__(self, wanted: object) -> bool:
         """Whether there is a detection with this class name or class id, or equal to this one."""
         return any(self._matches(wanted))
@@ -185,13 +249,17 @@ class Result(Sequence[Detection]):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Result):
             return NotImplemented
-        image = operator.attrgetter("source", "width", "height")
+        image = operator.attrgetter("source", "frame", "time", "width", "height")
         return image(self) == image(other) and list(self) == list(other)
 
     def __repr__(self) -> str:
-        counts = Counter(self.labels[class_id] for class_id in self.class_ids).most_common()
-        found = [f"{count} {label}" for label, count in counts[:8]] + ["..."] * (len(counts) > 8)
-        image = f"{self.source or 'an image'} ({self.width} x {self.height})"
+        found = [f"{count} {label}" for label, count in self.counts.items()]
+        if len(found) > _CLASSES_IN_REPR:
+            found[_CLASSES_IN_REPR:] = ["..."]
+        name = self.source or "an image"
+        if self.frame is not None:
+            name = f"frame {self.frame}" + (f" of {self.source}" if self.source else "")
+        image = f"{name} ({self.width} x {self.height})"
         return f"<Result: {', '.join(found) or 'nothing'} in {image}>"
 
     def to_dict(self) -> dict[str, Any]:
@@ -199,67 +267,75 @@ class Result(Sequence[Detection]):
         columns: dict[str, list[Any]] = {
             "class_id": self.class_ids.tolist(),
             "label": [self.labels[class_id] for class_id in self.class_ids],
-            "score": _decimals(self.scores),
-            "box": _decimals(self.boxes),
+            "score": rows.decimals(self.scores),
+            "box": rows.decimals(self.boxes),
         }
         if self.masks is not None:
             columns["mask"] = [mask.to_rle() for mask in self.masks]
         if self.mask_scores is not None:
-            columns["mask_score"] = _decimals(self.mask_scores)
-        rows = zip(*columns.values(), strict=True)
+            columns["mask_score"] = rows.decimals(self.mask_scores)
+        detections = zip(*columns.values(), strict=True)
         return {
             "image": self.source,
+            **({} if self.frame is None else {"frame": self.frame, "time": self.time}),
             "width": self.width,
             "height": self.height,
-            "detections": [dict(zip(columns, row, strict=True)) for row in rows],
+            "detections": [dict(zip(columns, values, strict=True)) for values in detections],
         }
 
     @classmethod
-    def from_dict(cls, row: Mapping[str, Any]) -> "Result":
-        """The result that a row of a results file holds."""
-        try:
-            if row.get("error") is not None:
-                raise ObjdetError(f"the row of {row.get('image')} holds an error: {row['error']}")
-            return cls._from_row(row)
-        except KeyError as error:
-            raise ObjdetError(f"not a row of results: it has no {error}") from error
-        except (AttributeError, OverflowError, TypeError, ValueError) as error:
-            raise ObjdetError(f"not a row of results: {error}") from error
+    def from_dict(cls, row: Any) -> "Result":
+        """The result that a row of a results file holds: a mapping, or a row of a pandas table."""
+        with rows.reading("a row of results"):
+            if isinstance(row, tuple):  # From pandas' `itertuples`.
+                row = row._asdict()  # type: ignore[attr-defined]
+            if (error := rows.optional_text(row, "error")) is not None:
+                raise ObjdetError(f"the row of {row.get('image')} holds an error: {error}")
+            result = cls._from_row(row)
+            if (frame := rows.optional_number(row, "frame")) is None:
+                return result
+            return result._replace(frame=int(frame), time=rows.optional_number(row, "time"))
 
     @classmethod
     def _from_row(cls, row: Mapping[str, Any]) -> "Result":
         found = sorted(row["detections"], key=lambda detection: -detection["score"])
         width, height = row["width"], row["height"]
-        if any(len(detection["box"]) != 4 for detection in found):
-            raise ValueError("a box must have four numbers")
-        numbers = np.array([[*d["box"], d["score"]] for d in found], np.float32).reshape(-1, 5)
-        if not np.isfinite(numbers).all():
-            raise ValueError("boxes and scores must be finite numbers")
+        numbers = rows.boxes_and_scores(found)
         masks = [Mask.from_rle(d["mask"]) for d in found if d.get("mask") is not None]
         if any((mask.width, mask.height) != (width, height) for mask in masks):
             raise ValueError("a mask's size is not the image's")
+        mask_scores = [rows.optional_number(detection, "mask_score") for detection in found]
         return cls(
             numbers[:, :4],
             numbers[:, 4],
             [detection["class_id"] for detection in found],
-            labels=_labels_of(found),
+            labels=rows.labels_of(found),
             width=width,
             height=height,
-            source=row.get("image"),
+            source=rows.optional_text(row, "image"),
             masks=masks or None,
-            mask_scores=[d["mask_score"] for d in found if d.get("mask_score") is not None] or None,
+            mask_scores=[score for score in mask_scores if score is not None] or None,
         )
 
+    @classmethod
+    def __get_pydantic_core_schema__(cls, _: type, handler: "GetCoreSchemaHandler") -> "CoreSchema":
+        plain = handler.generate_schema(rows.ResultRow)
+        return field_schema(cls, plain, cls.from_dict, cls.to_dict)
+
     def to_coco(
-        self, image_id: int | str, category_ids: Mapping[str, int] | None = None
+        self,
+        image_id: int | str,
+        category_ids: Mapping[str, int] | None = None,
+        *,
+        polygons: bool = False,
     ) -> list[dict[str, Any]]:
-        """Entries of a COCO results file.
+        """Entries of a COCO results file. Masks are RLE or, with `polygons`, simplified outlines.
 
         `category_ids` maps names to ids: by default COCO's for COCO models, else `class_id + 1`.
         """
         detections, categories = self.to_dict()["detections"], self._categories(category_ids)
         return [
-            coco.entry(detection, image_id, category)
+            coco.entry(detection, image_id, category, polygons=polygons)
             for detection, category in zip(detections, categories, strict=True)
         ]
 
@@ -293,24 +369,76 @@ class Result(Sequence[Detection]):
         )
         return detections
 
-    def draw(self, image: ImageSource | None = None) -> Image.Image:
-        """A new picture with the detections on it: of `image`, or else of the one predicted on."""
+    def draw(
+        self,
+        image: ImageSource | None = None,
+        *,
+        labels: Literal["auto"] | bool = "auto",
+        line_width: int | None = None,
+        font: str | os.PathLike[str] | None = None,
+    ) -> Image.Image:
+        """A new picture with the detections on it: of `image`, or else of the one predicted on.
+
+        With `labels="auto"`, a label that would hide objects is left out. `line_width` is in
+        pixels, and `font` is a font file.
+        """
+        picture = Image.fromarray(self._pixels(image, "draw"))
+        draw_detections(picture, list(self), labels=labels, line_width=line_width, font=font)
+        return picture
+
+    def crops(self, image: ImageSource | None = None) -> list[Image.Image]:
+        """An RGB picture of each detection's box, from the image that `draw` would use."""
+        return self._crops(image, "crops")
+
+    def cutouts(self, image: ImageSource | None = None) -> list[Image.Image]:
+        """The `crops` in RGBA, each transparent outside its detection's mask."""
+        if self.masks is None and len(self):
+            raise ObjdetError("cutouts need a model with masks; for boxes, call crops()")
+        pictures = self._crops(image, "cutouts")
+        for picture, box, mask in zip(pictures, self._pixel_boxes(), self.masks or (), strict=True):
+            window, left, top = mask.to_window()
+            alpha = Image.new("L", picture.size)
+            if window.size:
+                alpha.paste(255, (left - box[0], top - box[1]), Image.fromarray(window))
+            picture.putalpha(alpha)
+        return pictures
+
+    def _crops(self, image: ImageSource | None, method: str) -> list[Image.Image]:
+        if not len(self):
+            return []
+        pixels = self._pixels(image, method)
+        return [Image.fromarray(pixels[y1:y2, x1:x2]) for x1, y1, x2, y2 in self._pixel_boxes()]
+
+    def _pixel_boxes(self) -> Iterator[tuple[int, int, int, int]]:
+        """Each box grown to whole pixels, at least one of them, inside the image."""
+        for x1, y1, x2, y2 in self.boxes.tolist():
+            left = min(max(math.floor(x1), 0), self.width - 1)
+            top = min(max(math.floor(y1), 0), self.height - 1)
+            right = min(max(math.ceil(x2), left + 1), self.width)
+            bottom = min(max(math.ceil(y2), top + 1), self.height)
+            yield left, top, right, bottom
+
+    def _pixels(self, image: ImageSource | None, method: str) -> Pixels:
+        """Those of `image`, or else of the one predicted on. Errors name the calling `method`."""
         if image is None and self._file_has_changed():
             raise ImageError(
                 f"{self.source} has changed since this result was made; "
-                "if it is still the same picture, call draw(path)"
+                f"if it is still the same picture, call {method}(path)"
             )
+        # The file of a frame or a page would be read as another picture: its first.
+        if image is None and self.frame and isinstance(self._image, Path):
+            raise ImageError(f"this result is of frame {self.frame}: call {method}(frame)")
         image = self._image if image is None else image
         if image is None:
-            raise ImageError("this result has neither pixels nor a path: call draw(image)")
-        picture = Image.fromarray(read_image(image))
-        if picture.size != (self.width, self.height):
+            raise ImageError(f"this result has neither pixels nor a path: call {method}(image)")
+        pixels = read_image(image)
+        height, width = pixels.shape[:2]
+        if (width, height) != (self.width, self.height):
             raise ImageError(
-                f"cannot draw a result for {self.width} x {self.height} pixels on an image of "
-                f"{picture.width} x {picture.height}"
+                f"cannot use a result for {self.width} x {self.height} pixels on an image of "
+                f"{width} x {height}"
             )
-        draw_detections(picture, list(self))
-        return picture
+        return pixels
 
     def _file_has_changed(self) -> bool:
         if self._file_state is None or not isinstance(self._image, Path):
@@ -335,23 +463,3 @@ def _state_of(path: str | Path) -> tuple[int, int] | None:
     except (OSError, ValueError):
         return None
     return status.st_mtime_ns, status.st_size
-
-
-def _decimals(values: NDArray[np.float32]) -> list[Any]:
-    """Floats that print with the fewest digits that still read back as the same float32."""
-    numbers: list[Any] = values.astype("S16").astype(np.float64).tolist()
-    return numbers
-
-
-def _labels_of(detections: Sequence[Mapping[str, Any]]) -> Sequence[str]:
-    """A model's class names, as far as one row shows them."""
-    names: dict[int, str] = {}
-    for detection in detections:
-        class_id, label = operator.index(detection["class_id"]), detection["label"]
-        if not 0 <= class_id < _MAX_CLASSES:
-            raise ValueError(f"class_id {class_id} is not from 0 to {_MAX_CLASSES - 1}")
-        if not isinstance(label, str) or names.setdefault(class_id, label) != label:
-            raise ValueError(f"class_id {class_id} must have one label, a string")
-    if all(coco.LABELS[i : i + 1] == (name,) for i, name in names.items()):
-        return coco.LABELS
-    return [names.get(class_id, f"class_{class_id}") for class_id in range(max(names) + 1)]

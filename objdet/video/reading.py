@@ -7,7 +7,7 @@ from typing import Any
 
 from objdet.errors import ImageError
 from objdet.images import Frame, Pixels, read_image
-from objdet.images.pages import check_stride
+from objdet.options import whole_number
 from objdet.video.containers import check_is_file, open_video, pyav
 from objdet.video.decoding import Decoder, display_matrix
 from objdet.video.hdr import HLG, PQ, tone_map
@@ -24,7 +24,7 @@ def read_frames(
     Frames lost to damage keep their indices, and each run of those goes to `on_lost`; without it,
     one warning counts them. A file that is cut short gives the frames that it has, then an error.
     """
-    check_stride(stride)
+    stride = whole_number("stride", stride)
     check_is_file(path)
     return _frames(path, stride, on_lost)
 
