@@ -6,23 +6,28 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from objdet.checkpoints.keys import Keys, Rule, keys_of
+from objdet.checkpoints.keys import Keys, Location
+from objdet.checkpoints.origin import Origin
 from objdet.errors import CheckpointError
 from objdet.models import build_network
 from objdet.nn.layers import BatchNorm, ClassRows, Deconv, Layer
-from objdet.specs import ModelSpec, Origin
+from objdet.specs import ModelSpec
 
 
 class _Tensors:
     """Hands out a file's tensors, each checked, and knows which were never asked for."""
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
-        self.unread = dict(tensors)
+        self._tensors = tensors
+        self._read: set[str] = set()
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._tensors
 
     def find(self, key: str) -> Tensor:
-        if key not in self.unread:
+        if key not in self._tensors:
             raise CheckpointError(f"the checkpoint lacks the tensor {key}")
-        return self.unread[key]
+        return self._tensors[key]
 
     def take(self, key: str, shape: Sequence[int]) -> Tensor:
         tensor = self.find(key)
@@ -31,7 +36,9 @@ class _Tensors:
                 f"the tensor {key} has the shape {list(tensor.shape)}, "
                 f"but the architecture needs {list(shape)}"
             )
-        tensor = self.unread.pop(key).detach()
+        # Layers that share a tensor each get their own copy.
+        tensor = tensor.detach().clone() if key in self._read else tensor.detach()
+        self._read.add(key)
         if not tensor.is_floating_point():
             return tensor
         tensor = tensor.float()
@@ -40,7 +47,8 @@ class _Tensors:
         return tensor
 
     def refuse_surplus(self, ignored: str | None = None) -> None:
-        surplus = [key for key in self.unread if not (ignored and re.match(ignored, key))]
+        unread = [key for key in self._tensors if key not in self._read]
+        surplus = [key for key in unread if not (ignored and re.match(ignored, key))]
         if surplus:
             others = f" (and {len(surplus) - 1} more)" if len(surplus) > 1 else ""
             raise CheckpointError(
@@ -53,24 +61,28 @@ def convert(
     spec: ModelSpec,
     origin: Origin,
     kept: Sequence[int] | None = None,
+    norm_epsilons: Mapping[str, float] | None = None,
 ) -> tuple[ModelSpec, dict[str, Tensor]]:
     """Convert a checkpoint that `spec` describes, reporting only the classes `kept`, in order."""
     kept = range(spec.classes) if kept is None else kept
-    keys = keys_of(origin, spec, tensors)
+    keys = origin.keys(spec, tensors)
     source = _Tensors(_respelt(tensors, keys))
     weights = {}
-    for name, layer, rule in _layers(spec, keys):
+    for name, layer, location in _layers(spec, keys):
         shape, rows = layer.original_shape, None
         if layer.class_rows is not None:
-            count, rows = _class_rows(layer.class_rows, _leads(keys, name), spec.classes, kept)
+            count, rows = _class_rows(
+                layer.class_rows, keys.has_background_first(name), spec.classes, kept
+            )
             shape = (count, *shape[1:])
         outputs = shape[1] if isinstance(layer, Deconv) else shape[0]
-        weight = source.take(f"{rule.prefix}.weight", shape).float()
+        weight = source.take(f"{location.prefix}.weight", shape).float()
         bias = weight.new_zeros(outputs)
-        if layer.bias is not None and (rule.norm is None or rule.biased):
-            bias = source.take(f"{rule.prefix}.bias", [outputs]).float()
-        if rule.norm is not None:
-            norm = _norm(source, rule.norm, outputs, spec.norm_eps, keys.optional_statistics)
+        if layer.bias is not None and (location.norm is None or location.biased):
+            bias = source.take(f"{location.prefix}.bias", [outputs]).float()
+        if location.norm is not None:
+            eps = (norm_epsilons or {}).get(location.norm, spec.norm_eps)
+            norm = _norm(source, location.norm, outputs, eps, keys.optional_statistics)
             weight, bias = norm.fold(weight, bias)
         if rows is not None:
             weight, bias = weight[rows], bias[rows]
@@ -84,16 +96,16 @@ def convert(
 
 def count_classes(tensors: Mapping[str, Tensor], spec: ModelSpec, origin: Origin) -> int:
     """The number of classes that a file's classifier has, without a softmax's background."""
-    keys = keys_of(origin, spec, tensors)
-    name, layout, rule = next(
-        (name, layer.class_rows, rule)
-        for name, layer, rule in _layers(spec, keys)
+    keys = origin.keys(spec, tensors)
+    name, layout, location = next(
+        (name, layer.class_rows, location)
+        for name, layer, location in _layers(spec, keys)
         if layer.class_rows is not None
     )
-    key = f"{rule.prefix}.weight"
+    key = f"{location.prefix}.weight"
     shape = list(_Tensors(_respelt(tensors, keys)).find(key).shape)
     slots, rest = divmod(shape[0] if shape else 0, layout.groups)
-    classes = slots - (layout.background or _leads(keys, name))
+    classes = slots - int(layout.background or keys.has_background_first(name))
     if rest or classes < 1:
         raise CheckpointError(
             f"the tensor {key} has the shape {shape}, which fits no number of classes "
@@ -110,17 +122,16 @@ def check_weights(spec: ModelSpec, weights: Mapping[str, Tensor]) -> None:
     source.refuse_surplus()
 
 
-def _layers(spec: ModelSpec, keys: Keys) -> Iterator[tuple[str, Layer, Rule]]:
+def _layers(spec: ModelSpec, keys: Keys) -> Iterator[tuple[str, Layer, Location]]:
     for name, layer in build_network(spec).named_modules():
         if isinstance(layer, Layer):
-            if (rule := keys.locate(name)) is None:
+            if (location := keys.locate(name)) is None:
                 raise CheckpointError(f"checkpoints of this origin have no layer for {name}")
-            yield name, layer, rule
+            yield name, layer, location
 
 
 def _respelt(tensors: Mapping[str, Tensor], keys: Keys) -> dict[str, Tensor]:
-    # DistributedDataParallel puts "module." before every key.
-    renames = [(re.compile(old), new) for old, new in [(r"^module\.", ""), *keys.renames]]
+    renames = [(re.compile(old), new) for old, new in keys.renames]
     respelt: dict[str, Tensor] = {}
     for original, tensor in tensors.items():
         key = original
@@ -133,17 +144,14 @@ def _respelt(tensors: Mapping[str, Tensor], keys: Keys) -> dict[str, Tensor]:
     return respelt
 
 
-def _leads(keys: Keys, layer: str) -> bool:
-    return bool(keys.background_first and re.fullmatch(keys.background_first, layer))
-
-
 def _class_rows(
     layout: ClassRows, background_first: bool, classes: int, kept: Sequence[int]
 ) -> tuple[int, Tensor]:
     """How many rows the original layer has, and which of them objdet's has, in order."""
-    slots = classes + (layout.background or background_first)
-    order = [index + background_first for index in kept]
+    slots = classes + int(layout.background or background_first)
+    order = [index + int(background_first) for index in kept]
     if layout.background:
+        # A softmax still needs the other rows: they follow the kept ones.
         order += sorted(set(range(slots)) - set(order))
     rows = torch.arange(layout.groups * slots * layout.fields)
     return len(rows), rows.view(layout.groups, slots, layout.fields)[:, order].flatten()
@@ -154,7 +162,7 @@ def _norm(
 ) -> BatchNorm:
     weight, bias = (source.take(f"{prefix}.{part}", [width]) for part in ("weight", "bias"))
     statistics = [f"{prefix}.running_mean", f"{prefix}.running_var"]
-    if optional_statistics and not any(key in source.unread for key in statistics):
+    if optional_statistics and not any(key in source for key in statistics):
         mean, variance = torch.zeros_like(weight), torch.ones_like(weight)
     else:
         mean, variance = (source.take(key, [width]) for key in statistics)

@@ -1,18 +1,20 @@
 """Deciding which of a classifier's outputs are reported, and under what names."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
 
+from objdet.checkpoints.origin import Numbering
+from objdet.checkpoints.recipe import Recipe
 from objdet.errors import CheckpointError
 from objdet.labels import LabelList
 from objdet.results import coco
-from objdet.specs import ModelSpec, Origin, RetinaNet
 from objdet.zoo.manifest import ModelEntry
 
 _BACKGROUND_NAMES = ("background", "bg")
 _UNUSED_NAME = "N/A"  # In the lists of 91 names that go with torchvision and DETR.
-_COCO_SIZES = (80, 90, 91)
-_MOST_FEW = 40  # A longer list is more likely a whole one that lacks some names.
+_COCO_SIZES = (80, 90, 91)  # Its classes in order, or by category id from 1 or from 0.
+# Half of COCO's classes. A longer list is more likely a whole one that lacks some names.
+_LONGEST_PARTIAL_LIST = 40
 
 
 @dataclass(frozen=True)
@@ -23,16 +25,34 @@ class Classes:
     source: str
 
 
-def published_classes(entry: ModelEntry, labels: LabelList | None) -> Classes:
-    """COCO's 80 among the outputs of a published file, renamed by `labels` if given."""
-    outputs = {
+def published_outputs(entry: ModelEntry) -> Sequence[int]:
+    """Where COCO's 80 classes are among the outputs of a zoo model's published file."""
+    outputs: dict[str, Sequence[int]] = {
         "coco": range(len(coco.LABELS)),
         "coco_from_0": coco.CATEGORY_IDS,
         "coco_from_1": [number - 1 for number in coco.CATEGORY_IDS],
-    }[entry.labels]
-    names = renamed(coco.LABELS, labels)
-    source = "labels=" if labels else "COCO's, since this is the published file"
-    return Classes(dict(zip(outputs, names, strict=True)), source)
+    }
+    return outputs[entry.labels]
+
+
+def name_classes(recipe: Recipe, numbering: Numbering, labels: LabelList | None) -> Classes:
+    """The classes to report. One that the file or `labels` calls "N/A" is left out."""
+    known = _known_classes(recipe)
+    if labels is None:
+        return _without_unused(known)
+    size, used = recipe.spec.classes, _used(known.names)
+    if len(labels.names) != size and (recipe.coco_outputs or len(labels.names) == len(used)):
+        # A list without the file's unused outputs renames the others.
+        names = dict(zip(used, renamed(tuple(used.values()), labels), strict=True))
+    else:
+        has_own_names = len(recipe.names) == size and recipe.names != coco.LABELS
+        head = _Head(size=size, **vars(numbering))
+        names = (
+            dict(enumerate(labels.names))
+            if recipe.coco_outputs
+            else _assign(labels, head, has_own_names)
+        )
+    return _without_unused(Classes(names, "labels="))
 
 
 def renamed(names: tuple[str, ...], labels: LabelList | None) -> tuple[str, ...]:
@@ -45,43 +65,35 @@ def renamed(names: tuple[str, ...], labels: LabelList | None) -> tuple[str, ...]
     return labels.names if labels else names
 
 
-def own_classes(
-    spec: ModelSpec, origin: Origin, labels: LabelList | None, stored: tuple[str, ...], source: str
-) -> Classes:
-    """The classes of a fine-tune, which has the names `stored` at `source`, if any."""
-    if labels:
-        has_own_names = len(stored) == spec.classes and stored != coco.LABELS
-        names = _assign(labels, _Head.of(spec, origin), has_own_names)
-        if not (names := {i: name for i, name in names.items() if name != _UNUSED_NAME}):
-            raise CheckpointError(f"labels has no name but {_UNUSED_NAME!r}")
-        return Classes(names, "labels=")
+def _known_classes(recipe: Recipe) -> Classes:
+    """The names that the outputs have without `labels`."""
+    stored, source, size = recipe.names, recipe.names_source, recipe.spec.classes
+    if recipe.coco_outputs:
+        names = dict(zip(recipe.coco_outputs, coco.LABELS, strict=True))
+        return Classes(names, source or "COCO's, since this is the published file")
     # A dataset class left at its default stores COCO's names, whatever it was trained on.
-    if not stored or (stored == coco.LABELS and spec.classes != len(stored)):
+    if not stored or (stored == coco.LABELS and size != len(stored)):
         stored, source = (), "the file has no names for them; pass labels="
-    return Classes(
-        {i: stored[i] if i < len(stored) else f"class_{i}" for i in range(spec.classes)}, source
-    )
+    return Classes({i: stored[i] if i < len(stored) else f"class_{i}" for i in range(size)}, source)
 
 
-@dataclass(frozen=True)
-class _Head:
-    """How an origin numbers the `size` outputs of a classifier, without a softmax's background.
+def _used(names: dict[int, str]) -> dict[int, str]:
+    return {output: name for output, name in names.items() if name != _UNUSED_NAME}
 
-    `first_id` is the category id of output 0, where training takes an annotation's id as its label.
-    With `optional_background`, output 0 is a class or is unused, as the user's labels had it.
-    """
+
+def _without_unused(classes: Classes) -> Classes:
+    if not (names := _used(classes.names)):
+        raise CheckpointError(
+            f"{classes.source.removesuffix('=')} has no name but {_UNUSED_NAME!r}"
+        )
+    return Classes(names, classes.source)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Head(Numbering):
+    """A classifier with `size` outputs, besides a softmax's background."""
 
     size: int
-    first_id: int | None = None
-    leading_background: bool = False
-    optional_background: bool = False
-
-    @classmethod
-    def of(cls, spec: ModelSpec, origin: Origin) -> Self:
-        if origin == "torchvision" and isinstance(spec.network, RetinaNet):
-            return cls(spec.classes, first_id=0, optional_background=True)
-        first_id = {"torchvision": 1, "transformers": 0}.get(origin)
-        return cls(spec.classes, first_id, leading_background=origin in ("torchvision", "yolact"))
 
 
 def _assign(labels: LabelList, head: _Head, has_own_names: bool) -> dict[int, str]:
@@ -96,7 +108,7 @@ def _assign(labels: LabelList, head: _Head, has_own_names: bool) -> dict[int, st
         return dict(enumerate(names))
     if may_start_at_1 and len(names) == head.size - 1:
         return dict(enumerate(names, start=1))
-    if not is_oversized or len(names) > _MOST_FEW:
+    if not is_oversized or len(names) > _LONGEST_PARTIAL_LIST:
         raise CheckpointError(
             f"labels has {len(names)} names, but the model has {head.size} classes besides the "
             f"background; give one name for each, or {_UNUSED_NAME!r} for a class to leave out"

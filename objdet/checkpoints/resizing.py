@@ -1,25 +1,17 @@
 """What `image_size` does to a spec."""
 
-from numbers import Integral
-
-from objdet.errors import ObjdetError
+from objdet.options import whole_number
 from objdet.specs import Fit, ModelSpec, Stretch, Within
 
-SMALLEST, LARGEST = 32, 8192
-
-
-def input_side(value: object) -> int:
-    if not isinstance(value, Integral) or not SMALLEST <= int(value) <= LARGEST:
-        raise ValueError(f"it must be one whole number from {SMALLEST} to {LARGEST}")
-    return int(value)
+# A backbone's last stage has a stride of 32. Above the largest, one image's maps take many GB.
+SMALLEST_SIDE, LARGEST_SIDE = 32, 8192
 
 
 def check_image_size(image_size: object) -> int | None:
     """The `image_size` argument, if one was given."""
-    try:
-        return None if image_size is None else input_side(image_size)
-    except ValueError as error:
-        raise ObjdetError(f"image_size is {image_size!r}, but {error}") from error
+    if image_size is None:
+        return None
+    return whole_number("image_size", image_size, SMALLEST_SIDE, LARGEST_SIDE)
 
 
 def with_image_size(spec: ModelSpec, side: int) -> ModelSpec:

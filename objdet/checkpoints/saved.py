@@ -13,9 +13,9 @@ from objdet.checkpoints.containers.reading import SAVED_KEY, Checkpoint
 from objdet.checkpoints.convert import check_weights
 from objdet.checkpoints.migrations import key_from_version_1, spec_from_version_1
 from objdet.checkpoints.parts import ModelParts
-from objdet.checkpoints.settings import first_problem
+from objdet.checkpoints.problems import first_problem
 from objdet.errors import CheckpointError, ObjdetError
-from objdet.files.atomic import replacing
+from objdet.files.atomic import write_file
 from objdet.files.paths import expand_home
 from objdet.specs import ModelSpec, Spec
 
@@ -47,12 +47,7 @@ def save_model(parts: ModelParts, path: str | PathLike[str]) -> None:
     }
     # Defaults are written out too, so that a later change of default cannot alter this model.
     data = save(tensors, {SAVED_KEY: json.dumps(description.model_dump(mode="json"))})
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as partial:
-            partial.write_bytes(data)
-    except OSError as error:
-        raise ObjdetError(f"cannot save to {path}: {error.strerror or error}") from error
+    write_file(path, data, "save")
 
 
 def is_saved_model(checkpoint: Checkpoint) -> bool:

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from objdet.checkpoints.origins.recipe import Sources
 from objdet.checkpoints.parts import ModelParts
+from objdet.checkpoints.recipe import Sources
 from objdet.specs import (
     Anchors,
     Preprocess,

@@ -17,7 +17,7 @@ from objdet.checkpoints.parts import ModelParts
 from objdet.detector import Detector
 from objdet.errors import ObjdetError, import_extra
 from objdet.export.operators import OPSET, onnx_ops
-from objdet.files.atomic import replacing
+from objdet.files.atomic import write_file
 from objdet.files.paths import expand_home
 from objdet.models.base import Request
 from objdet.ops.resize import resized_size
@@ -98,12 +98,7 @@ def export_onnx(
     for node in program.model.graph:
         node.metadata_props.clear()  # Stack traces, which hold local paths.
     program.model.metadata_props.update(_metadata(parts, thresholds))
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as partial:
-            partial.write_bytes(program.model_proto.SerializeToString())
-    except OSError as error:
-        raise ObjdetError(f"cannot export to {path}: {error.strerror or error}") from error
+    write_file(path, program.model_proto.SerializeToString(), "export")
 
 
 def _metadata(parts: ModelParts, thresholds: specs.Thresholds) -> dict[str, str]:

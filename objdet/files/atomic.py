@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from objdet.errors import ObjdetError
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
@@ -19,6 +21,16 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_file(path: Path, data: bytes, verb: str) -> None:
+    """Write a file that the user named, and its folders. A failure reads "cannot `verb` to"."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as partial:
+            partial.write_bytes(data)
+    except OSError as error:
+        raise ObjdetError(f"cannot {verb} to {path}: {error.strerror or error}") from error
 
 
 def remove_partials(path: Path) -> None:

@@ -4,8 +4,6 @@ Whatever differs between the original frameworks is data here. Saved models stor
 name, so renaming one needs a migration.
 """
 
-from typing import Literal
-
 from objdet.specs.backbones import Backbone, Darknet19, Darknet53, ResNet, SsdVgg
 from objdet.specs.base import Fraction, Spec
 from objdet.specs.family import Family, MaskLayout
@@ -15,8 +13,6 @@ from objdet.specs.parts import FPN, Anchors, BoxCoder
 from objdet.specs.preprocess import Fit, Preprocess, Stretch, Within
 from objdet.specs.queries import Detr, Transformers
 from objdet.specs.rcnn import RCNN, RPN, BoxHead, MaskHead, Pooler
-
-Origin = Literal["yolact", "rtodlab", "detectron2", "mmdetection", "torchvision", "transformers"]
 
 __all__ = [
     "FPN",
@@ -36,7 +32,6 @@ __all__ = [
     "MaskHead",
     "MaskLayout",
     "ModelSpec",
-    "Origin",
     "Pooler",
     "Preprocess",
     "ResNet",

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from objdet.errors import unknown_name
-from objdet.specs import ModelSpec, Origin, Spec
+from objdet.specs import ModelSpec, Spec
 
 DEFAULT_MODEL = "detr_resnet50"
 # What transformers needs beside a model's weights.
@@ -44,6 +44,7 @@ class WebFile(Spec):
 class ModelEntry(Spec):
     """One model of the zoo.
 
+    `origin` is a key of `objdet.checkpoints.origins.ORIGINS`.
     `spec` describes the published file's outputs, and is None where transformers builds the
     network. `labels` says how those outputs map to COCO's 80 names: one to one (`coco`), or by
     category id, counted from 1 (`coco_from_1`) or with an unused output 0 (`coco_from_0`).
@@ -51,7 +52,7 @@ class ModelEntry(Spec):
     """
 
     name: str
-    origin: Origin
+    origin: str
     source: HubFile | WebFile
     checksum: Checksum | None = None
     licence: str

@@ -6,7 +6,7 @@ from functools import cache
 import torch
 import yaml
 
-from objdet.checkpoints.origins.mmdetection_config import parse_config
+from objdet.checkpoints.origins.mmdetection.config import parse_config
 from testkit.reference.seeded import seeded_state_dict
 from testkit.seeded_models import REFERENCE
 

@@ -3,6 +3,7 @@ import torch
 
 import objdet
 from objdet.checkpoints.convert import convert, count_classes
+from objdet.checkpoints.origins import ORIGINS
 from objdet.zoo.manifest import find_model
 from testkit.seeded_models import hollow_state_dict
 
@@ -11,7 +12,7 @@ DETECTRON2, YOLACT = "retinanet_resnet50_detectron2", "yolact_resnet50"
 
 def converted(name, tensors, kept=None):
     entry = find_model(name)
-    return convert(tensors, entry.spec, entry.origin, kept)
+    return convert(tensors, entry.spec, ORIGINS[entry.origin], kept)
 
 
 @pytest.mark.parametrize(
@@ -39,7 +40,6 @@ def test_stale_tensors_are_passed_over(name, extra):
         ({"proto_net.0.weight": torch.ones(2, 2)}, r"proto_net.0.weight has the shape \[2, 2\]"),
         ({"proto_net.8.bias": torch.full([256], torch.nan)}, "proto_net.8.bias holds NaN"),
         ({"backbone.bn1.running_var": -torch.ones(64)}, "running_var holds a variance"),
-        ({"module.proto_net.8.bias": torch.ones(256)}, "two spellings"),
     ],
 )
 def test_any_other_mismatch_names_its_tensor(change, message):
@@ -48,10 +48,16 @@ def test_any_other_mismatch_names_its_tensor(change, message):
         converted(YOLACT, {key: tensor for key, tensor in tensors.items() if tensor is not None})
 
 
+def test_a_tensor_under_two_spellings_is_refused():
+    name = "ssd300_vgg16_mmdet"
+    with pytest.raises(objdet.CheckpointError, match="two spellings"):
+        converted(name, hollow_state_dict(name) | {"backbone.l2_norm.weight": torch.ones(512)})
+
+
 def test_the_background_moves_behind_the_kept_and_unused_classes():
     tensors = hollow_state_dict(YOLACT)
     tensors["prediction_layers.0.conf_layer.bias"] = torch.arange(243.0)
-    assert count_classes(tensors, find_model(YOLACT).spec, "yolact") == 80
+    assert count_classes(tensors, find_model(YOLACT).spec, ORIGINS["yolact"]) == 80
     spec, weights = converted(YOLACT, tensors, kept=[4, 2])
     rows = weights["body.classifier.bias"].view(3, 81)
     assert (spec.classes, spec.unused_classes) == (2, 78)

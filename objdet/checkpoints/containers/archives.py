@@ -8,6 +8,7 @@ import io
 import math
 import re
 import zipfile
+from collections.abc import Collection
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import IO, Any
@@ -19,7 +20,9 @@ from torch import Tensor
 from objdet.checkpoints.containers.unpickling import StandIn, unpickle
 from objdet.errors import CheckpointError
 
-_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C  # The first pickle of a file from before PyTorch 1.6.
+# Weights hardly compress, so a member that claims this many times the file's size is a zip bomb.
+_MOST_COMPRESSION = 100
 _STORAGE_TYPES = {
     "BFloat16Storage": torch.bfloat16,
     "BoolStorage": torch.bool,
@@ -79,6 +82,7 @@ class Archive:
         raise NotImplementedError
 
     def _note_storage(self, saved: Any) -> Any:
+        """`saved` is ("storage", type, key, device, count, view), or ("module", class, ...)."""
         if saved[0] == "module":
             return saved[1]
         # The device, saved[3], is passed over: everything loads on the CPU.
@@ -92,7 +96,7 @@ class Archive:
 class ZipArchive(Archive):
     """What `torch.save` writes since PyTorch 1.6."""
 
-    def __init__(self, file: IO[bytes]) -> None:
+    def __init__(self, file: IO[bytes], data_calls: Collection[str] = ()) -> None:
         super().__init__()
         self._size = file.seek(0, io.SEEK_END)
         self._zip = zipfile.ZipFile(file)
@@ -103,11 +107,13 @@ class ZipArchive(Archive):
             raise CheckpointError("it is a zip archive, but not PyTorch's; unpack it first")
         if "byteorder" in self._members and self._member("byteorder").read() != b"little":
             raise CheckpointError("it was saved on a big-endian machine")
-        self.content = unpickle(io.BytesIO(self._member("data.pkl").read()), self._note_storage)
+        self.content = unpickle(
+            io.BytesIO(self._member("data.pkl").read()), self._note_storage, data_calls
+        )
 
     def _member(self, name: str) -> IO[bytes]:
         info = self._members[name]
-        if info.file_size > 100 * self._size:
+        if info.file_size > _MOST_COMPRESSION * self._size:
             raise ValueError(f"{name} claims {info.file_size} bytes")
         if getattr(info, "CRC", None) == 0:
             del info.CRC  # PyTorch can be told to write no checksums.
@@ -122,17 +128,17 @@ class ZipArchive(Archive):
 class PickleArchive(Archive):
     """A plain pickle, or the run of pickles and storages that older `torch.save` wrote."""
 
-    def __init__(self, file: IO[bytes]) -> None:
+    def __init__(self, file: IO[bytes], data_calls: Collection[str] = ()) -> None:
         super().__init__()
         self._file = file
         self._offsets: dict[str, int] = {}
-        self.content = unpickle(file)
+        self.content = unpickle(file, data_calls=data_calls)
         if self.content != _LEGACY_MAGIC:
             return
         unpickle(file)  # The format's version.
         if not unpickle(file)["little_endian"]:
             raise CheckpointError("it was saved on a big-endian machine")
-        self.content = unpickle(file, self._note_storage)
+        self.content = unpickle(file, self._note_storage, data_calls)
         keys = unpickle(file)
         position = file.tell()
         for key in keys:

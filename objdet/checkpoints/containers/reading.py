@@ -1,40 +1,62 @@
 """Reading any checkpoint's tensors, without running anything in it."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import takewhile
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from objdet.checkpoints.containers.archives import PickleArchive, ZipArchive, is_tensor
+from objdet.checkpoints.containers.modules import PickledModule, is_module, read_modules
 from objdet.checkpoints.containers.unpickling import StandIn, fields
 from objdet.errors import CheckpointError
 from objdet.files.formats import file_format
 
 SAVED_KEY = "objdet"  # The metadata entry of a file that objdet saved.
+# Where training code keeps the state dict, in order of preference.
 _WEIGHT_ENTRIES = ("state_dict", "model", "model_state_dict", "model_state")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A file's tensors, on the CPU and independent of the file, and whatever lay beside them."""
+    """A file's tensors, on the CPU and independent of the file, and whatever lay beside them.
+
+    A file of whole pickled `modules` has no `tensors`. Those are by their entries in the saved
+    dict, or under "" if one was saved alone.
+    """
 
     path: Path
     tensors: dict[str, Tensor]
     extras: dict[Any, Any] = field(default_factory=dict)
+    modules: dict[str, PickledModule] = field(default_factory=dict)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The tensors, for a reader that cannot use a pickled module."""
+        if self.modules:
+            kind = next(iter(self.modules.values())).kind
+            raise CheckpointError(
+                f"it is a whole pickled model ({kind[:100]!r}), which only its own code "
+                "can open; objdet runs none, so save model.state_dict() instead"
+            )
+        return self.tensors
 
 
-def read_checkpoint(path: Path) -> Checkpoint:
+def read_checkpoint(path: Path, data_calls: Collection[str] = ()) -> Checkpoint:
+    """`data_calls` names more classes that its pickle may call, since they only rebuild data."""
     container = file_format(path)
     with _parsing(path):
         if container == "safetensors":
             return _read_safetensors(path)
         with path.open("rb") as file:
-            archive = ZipArchive(file) if container == "zip" else PickleArchive(file)
+            archive = (ZipArchive if container == "zip" else PickleArchive)(file, data_calls)
+            if roots := _find_modules(archive.content):
+                entries = {} if is_module(archive.content) else fields(archive.content)
+                extras = {key: value for key, value in entries.items() if key not in roots}
+                return Checkpoint(path, {}, extras, read_modules(archive, roots))
             records, extras = _find_weights(archive.content)
             tensors = {key: archive.tensor(record) for key, record in records.items()}
         return Checkpoint(path, _unwrapped(tensors), extras)
@@ -72,19 +94,25 @@ def _read_safetensors(path: Path) -> Checkpoint:
     return Checkpoint(path, tensors if SAVED_KEY in metadata else _unwrapped(tensors), metadata)
 
 
+def _find_modules(content: Any) -> dict[str, StandIn]:
+    """The whole modules in a file that keeps its model as one, and not as a state dict."""
+    if is_module(content):
+        return {"": content}
+    entries = fields(content)
+    has_state_dict = any(_is_state_dict(fields(value)) for value in entries.values())
+    if has_state_dict and not is_module(entries.get("model")):
+        return {}
+    return {key: value for key, value in entries.items() if is_module(value)}
+
+
 def _find_weights(content: Any) -> tuple[dict[str, StandIn], dict[Any, Any]]:
     """Split what was saved into the state dict and the rest."""
     entries = fields(content)
     if _is_state_dict(entries):
         return entries, {}
-    for value in (content, entries.get("model")):
-        if isinstance(value, StandIn) and "_modules" in fields(value):
-            raise CheckpointError(
-                f"it is a whole pickled model ({value.name[:100]!r}), which only its own code "
-                "can open; objdet runs none, so save model.state_dict() instead"
-            )
     holders = [key for key, value in entries.items() if _is_state_dict(fields(value))]
-    holders = [key for key in _WEIGHT_ENTRIES if key in holders][:1] or holders
+    if usual := [key for key in _WEIGHT_ENTRIES if key in holders]:
+        holders = usual[:1]
     if len(holders) == 1:
         extras = {key: value for key, value in entries.items() if key != holders[0]}
         return fields(entries[holders[0]]), extras
@@ -107,6 +135,6 @@ def _unwrapped(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
     A detector has several parts at its top level, so no prefix of its own is common to all.
     """
-    columns = zip(*(key.split(".")[:-1] for key in tensors), strict=False)
-    depth = len(list(takewhile(lambda names: len(set(names)) == 1, columns)))
+    # These are lists of names, and not strings, so the prefix ends at a dot.
+    depth = len(commonprefix([key.split(".")[:-1] for key in tensors]))  # noqa: RUF071
     return {key.split(".", depth)[-1]: tensor for key, tensor in tensors.items()}

@@ -5,7 +5,7 @@ are built from those records afterwards, by objdet's own code.
 """
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import IO, Any, ClassVar, NoReturn, Self
 
 from objdet.errors import CheckpointError
@@ -17,6 +17,7 @@ _DATA_CALLS = {
     "collections": "Counter defaultdict deque",
     "copyreg": "_reconstructor",
     "datetime": "date datetime time timedelta timezone",
+    "dill._dill": "_load_type",
     "mmengine.config.config": "Config ConfigDict",
     "numpy": "dtype",
     "numpy.core.multiarray": "_reconstruct scalar",
@@ -27,7 +28,7 @@ _DATA_CALLS = {
     "torch._utils": "_rebuild_parameter _rebuild_parameter_with_state _rebuild_tensor "
     "_rebuild_tensor_v2 _rebuild_tensor_v3",
 }
-_MOST_NESTED_TUPLES = 5_000
+_MOST_NESTED_TUPLES = 5_000  # Far more than real files have, and far too few to overflow the stack.
 _ALIASES = {
     "__builtin__": "builtins",
     "copy_reg": "copyreg",
@@ -57,9 +58,15 @@ class StandIn:
     def __init__(self, *_args: Any) -> None:
         # A plain object is restored through __new__ alone; only a call arrives here.
         if not self.is_data:
-            self()
+            self._refuse()
 
-    def __call__(self, *_args: Any) -> NoReturn:
+    def __call__(self, *args: Any) -> "StandIn":
+        # Where dill is installed, it spells these two types as calls that look them up.
+        if self.name != "dill._dill._load_type" or self.args not in (("set",), ("MethodType",)):
+            self._refuse()
+        return StandIn.__new__(StandIn, *args)
+
+    def _refuse(self) -> NoReturn:
         raise CheckpointError(
             f"its pickle would run code ({self.name[:100]!r}), so it was refused and nothing was "
             "run; if you trust it, save its state_dict alone where it was trained"
@@ -98,8 +105,9 @@ class _Unpickler(pickle._Unpickler):
 
     dispatch = pickle._Unpickler.dispatch.copy()
 
-    def __init__(self, file: IO[bytes]) -> None:
+    def __init__(self, file: IO[bytes], data_calls: Collection[str]) -> None:
         super().__init__(file, encoding="latin1")
+        self.data_calls = data_calls
         self.nested_tuples: dict[int, int] = {}
 
     def find_class(self, module: str, name: str) -> type:
@@ -107,6 +115,7 @@ class _Unpickler(pickle._Unpickler):
         if (module, name) == ("collections", "OrderedDict"):
             return _Dict
         is_data = name in _DATA_CALLS.get(module, "").split()
+        is_data = is_data or f"{module}.{name}" in self.data_calls
         return type("StandIn", (StandIn,), {"name": f"{module}.{name}", "is_data": is_data})
 
     def _load_bytearray8(self: Any) -> None:
@@ -121,9 +130,13 @@ class _Unpickler(pickle._Unpickler):
         dispatch[opcode] = _with_nesting_limit(dispatch[opcode])
 
 
-def unpickle(file: IO[bytes], persistent_load: Callable[[Any], Any] | None = None) -> Any:
+def unpickle(
+    file: IO[bytes],
+    persistent_load: Callable[[Any], Any] | None = None,
+    data_calls: Collection[str] = (),
+) -> Any:
     """The next pickle in `file`, as plain containers and stand-ins."""
-    unpickler = _Unpickler(file)
+    unpickler = _Unpickler(file, data_calls)
     if persistent_load:
         unpickler.persistent_load = persistent_load  # type: ignore[method-assign, assignment]
     return unpickler.load()

@@ -1,0 +1,56 @@
+"""Holding a zoo model to the config that a file was trained with."""
+
+import math
+import reprlib
+from collections.abc import Iterator
+from typing import Any
+
+from objdet.checkpoints.recipe import Recipe
+from objdet.checkpoints.resizing import with_image_size
+from objdet.errors import CheckpointError
+from objdet.specs import Anchors, ModelSpec, Spec
+
+_MOST_SHOWN = 6
+
+
+def require_agreement(zoo: ModelSpec, own: Recipe, image_size: int | None) -> None:
+    """Refuse unless only the classes differ, once `image_size` has had its say."""
+    specs = own.spec.replace(classes=zoo.classes), zoo
+    found, expected = (with_image_size(spec, image_size) if image_size else spec for spec in specs)
+    if differences := list(_differences("", found, expected)):
+        more = "; and more" if len(differences) > _MOST_SHOWN else ""
+        raise CheckpointError(
+            f"its config ({own.sources.size}) disagrees with that model: "
+            f"{'; '.join(differences[:_MOST_SHOWN])}{more}. To use that config, pass the file as "
+            "the model, with no zoo name"
+        )
+
+
+def _differences(path: str, found: Any, expected: Any) -> Iterator[str]:
+    if isinstance(found, Spec) and type(found) is type(expected):
+        for name, value in found:
+            if not _is_respelling(name, found, expected):
+                yield from _differences(f"{path}.{name}", value, getattr(expected, name))
+    elif not _is_close(found, expected):
+        yield f"{path[1:]} is {_shown(found)}, not {_shown(expected)}"
+
+
+def _is_respelling(field: str, found: Spec, expected: Any) -> bool:
+    """The same anchors can be listed once, or for each level."""
+    if not isinstance(found, Anchors) or field not in ("sizes", "ratios"):
+        return False
+    rows = getattr(found, field), getattr(expected, field)
+    levels = len(found.strides)
+    return _is_close(*(row * levels if len(row) == 1 else row for row in rows))
+
+
+def _is_close(found: Any, expected: Any) -> bool:
+    if isinstance(found, tuple) and isinstance(expected, tuple):
+        return len(found) == len(expected) and all(map(_is_close, found, expected))
+    if isinstance(found, float) and isinstance(expected, float):
+        return math.isclose(found, expected, rel_tol=1e-4)
+    return bool(found == expected)
+
+
+def _shown(value: Any) -> str:
+    return type(value).__name__ if isinstance(value, Spec) else reprlib.repr(value)
