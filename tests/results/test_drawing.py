@@ -123,7 +123,7 @@ def crowd(rng, size):
 
 def nested(rng, size):
     insets = np.arange(40)[:, None] * rng.uniform(0, 4) * [1, 1, -1, -1]
-    return rng.permutation([0, 0, *size] + insets)
+    return rng.permutation(np.array([0, 0, *size]) + insets)
 
 
 def on_the_edges(rng, size):

@@ -96,8 +96,7 @@ def test_without_a_font_the_class_id_stands_in_and_a_warning_names_one(tmp_path)
 def test_a_chosen_font_sets_what_it_has(tmp_path):
     font = write_font(tmp_path / "mine.otf", "猫ab", 600)
     assert bars(label_of("猫 a-b", font=font)) == [6, 6, 6]
-    assert bars(label_of("cab", font=str(font))) == [6, 6]
-    assert np.array_equal(label_of("cow", font=font).any(axis=2), label_of("cow").any(axis=2))
+    assert bars(label_of("cab ab", font=str(font))) == [6, 6]  # A word keeps to one font.
 
 
 def test_an_accent_is_drawn_alike_however_it_is_encoded():

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -74,16 +74,25 @@ class MaskRegion(Region):
         return int(np.count_nonzero(ink & self.window()))
 
 
+class _Band(NamedTuple):
+    """The regions that cross some rows of the picture."""
+
+    indices: NDArray[np.intp]
+    lefts: NDArray[np.intp]
+    rights: NDArray[np.intp]
+
+
 class RegionGrid:
     """Finds the regions under a label without looking at all of them."""
 
     def __init__(self, regions: Sequence[Region], size: tuple[int, int]) -> None:
         # The tightest first, as they are the likeliest to rule a label out.
         self._regions = sorted((r for r in regions if r.area), key=lambda region: region.spare)
-        self._bounds = np.array([r.bounds for r in self._regions], np.int32).reshape(-1, 4).T.copy()
+        self._bounds = np.array([r.bounds for r in self._regions], np.intp).reshape(-1, 4).T.copy()
         cell_count = min(len(regions) // _REGIONS_PER_CELL + 1, _MOST_CELLS)
         self._cell = math.ceil(math.sqrt(size[0] * size[1] / cell_count))
         self._by_cells: dict[Rectangle, list[Region]] = {}
+        self._bands: dict[tuple[int, int], _Band] = {}
 
     def costs(self, rectangle: Rectangle) -> list[tuple[Region, int]] | None:
         """The pixels of each region that `rectangle` hides, or None if one cannot spare them."""
@@ -113,8 +122,15 @@ class RegionGrid:
         (x1, y1, x2, y2), cell = rectangle, self._cell
         cells = (x1 // cell, y1 // cell, x2 // cell + 1, y2 // cell + 1)
         if (near := self._by_cells.get(cells)) is None:
-            x1, y1, x2, y2 = (edge * cell for edge in cells)
-            left, top, right, bottom = self._bounds
-            (found,) = ((left < x2) & (x1 < right) & (top < y2) & (y1 < bottom)).nonzero()
-            near = self._by_cells[cells] = [self._regions[index] for index in found.tolist()]
+            left, right = cells[0] * cell, cells[2] * cell
+            band, lefts, rights = self._band(cells[1] * cell, cells[3] * cell)
+            (found,) = ((lefts < right) & (left < rights)).nonzero()
+            near = self._by_cells[cells] = [self._regions[index] for index in band[found].tolist()]
         return near
+
+    def _band(self, top: int, bottom: int) -> _Band:
+        if (band := self._bands.get((top, bottom))) is None:
+            lefts, tops, rights, bottoms = self._bounds
+            (found,) = ((tops < bottom) & (top < bottoms)).nonzero()
+            band = self._bands[top, bottom] = _Band(found, lefts[found], rights[found])
+        return band

@@ -118,7 +118,7 @@ def _plan_masks(
 
 def _cropped(window: Bitmap, left: int, top: int) -> MaskRegion:
     """In a crowd little of a mask is its own, and blending costs by the bounds."""
-    (rows,), (columns,) = window.any(axis=1).nonzero(), window.any(axis=0).nonzero()
+    rows, columns = np.flatnonzero(window.any(axis=1)), np.flatnonzero(window.any(axis=0))
     x1, y1, x2, y2 = int(columns[0]), int(rows[0]), int(columns[-1]) + 1, int(rows[-1]) + 1
     return MaskRegion(window[y1:y2, x1:x2], left + x1, top + y1)
 
