@@ -167,6 +167,14 @@ def test_objects_too_small_for_an_outline_get_dots():
     assert all(hidden[y : y + 6, x : x + 6].any() for x, y in corners)
 
 
+@pytest.mark.parametrize("side", [0.3, 2.5, 6.8])
+def test_pixels_that_a_speck_partly_covers_stay_clear(side):
+    hidden = opacities(scene([(50.6, 50.6, 50.6 + side, 50.6 + side)], (200, 200)))
+    end = int(50.6 + side) + 1
+    assert not hidden[50:end, 50:end].any()
+    assert hidden[50, [49, end]].all()
+
+
 def test_an_ordinary_photo_keeps_every_label():
     boxes = [(40, 60, 200, 400), (170, 80, 330, 420), (0, 0, 640, 480), (400, 300, 420, 330)]
     result = scene(boxes, (640, 480))

@@ -6,6 +6,7 @@ A font is named by its file, and None is Pillow's own, which has ASCII and littl
 import logging
 import math
 import os
+import re
 import sys
 import unicodedata
 from collections.abc import Iterator
@@ -24,6 +25,7 @@ _PREFERRED = (
     "notosanscjk-regular", "msyh", "yugothr", "malgun", "leelawui", "nirmala",
     "arial unicode", "hiragino sans gb", "applesdgothicneo", "thonburi", "kohinoor", "geezapro",
 )  # fmt: skip
+_STYLED = re.compile("bold|italic|oblique|light|thin")
 _FONT_SUFFIXES = (".ttf", ".otf", ".ttc", ".otc")
 _PLACEHOLDER_FONT = "lastresort"  # macOS's has a box for every character.
 _NOT_A_CHARACTER = "\U0010ffff"
@@ -207,20 +209,19 @@ def _open(font: str | None, size: int) -> ImageFont.FreeTypeFont:
 def _installed_fonts() -> list[str]:
     """Every font file, the plainest first."""
 
-    def rank(file: Path) -> tuple[int, bool, bool, int, Path]:
-        name = file.stem.lower()
+    def rank(file: tuple[str, str]) -> tuple[int, bool, bool, int, tuple[str, str]]:
+        name = file[1].lower().rpartition(".")[0]
         preference = _PREFERRED.index(name) if name in _PREFERRED else len(_PREFERRED)
-        is_styled = any(word in name for word in ("bold", "italic", "oblique", "light", "thin"))
-        return preference, is_styled, "sans" not in name, len(name), file
+        return preference, bool(_STYLED.search(name)), "sans" not in name, len(name), file
 
     files = [
-        Path(folder, name)
+        (folder, name)
         for root in _font_folders()
         for folder, _, names in os.walk(root)
         for name in names
         if name.lower().endswith(_FONT_SUFFIXES) and _PLACEHOLDER_FONT not in name.lower()
     ]
-    return [str(file) for file in sorted(files, key=rank)]
+    return [f"{folder}{os.sep}{name}" for folder, name in sorted(files, key=rank)]
 
 
 def _font_folders() -> list[str]:

@@ -4,6 +4,7 @@ Their opaque pixels, the ink, are planned on a bitmap first. Ink is then erased 
 too much of an object, and the rest is painted. Erasing harms no other object, so one pass does.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 _MASK_OPACITY = 105
 _MOST_RIM = 0.25  # A mask that would be more rim than this gets none.
+_SMALL_SIDE = 24  # Below this, the pixels that a box only partly covers are much of it.
 _DOT_SPACINGS = (2, 4, 8)  # Each divides the next, so that neighbours keep the same dots.
 
 
@@ -29,6 +31,7 @@ class _Outline(NamedTuple):
     width: int
     box: Rectangle
     colour: Colour
+    touched: Rectangle  # A small box with the pixels that it partly covers, or else `box`.
 
 
 class _Tint(NamedTuple):
@@ -47,6 +50,7 @@ def draw_shapes(
     size, usual_width = picture.size, round(text_size / 6)
     outlines = [_outline(d, size, usual_width, line_width) for d in detections]
     regions = [Region(outline.box) for outline in outlines] + masks
+    regions += [Region(outline.touched) for outline in outlines if outline.touched != outline.box]
 
     if line_width is None:
         _plan_outlines(ink, outlines)
@@ -68,20 +72,29 @@ def _outline(
 ) -> _Outline:
     """A large box holds its outline. A small one's is thinner, and lies around it."""
     x1, y1, x2, y2 = detection.box
-    left, top, right, bottom = round(x1), round(y1), round(x2), round(y2)
-    if not (0 <= left <= right <= size[0] and 0 <= top <= bottom <= size[1]):
-        left, top = min(max(0, left), size[0]), min(max(0, top), size[1])
-        right, bottom = min(max(left, right), size[0]), min(max(top, bottom), size[1])
-    short_side = min(right - left, bottom - top)
+    box = touched = _clipped((round(x1), round(y1), round(x2), round(y2)), size)
+    short_side = min(box[2] - box[0], box[3] - box[1])
+    if short_side < _SMALL_SIDE:
+        touched = _clipped((math.floor(x1), math.floor(y1), math.ceil(x2), math.ceil(y2)), size)
     if width is None:
         width = min(usual_width, max(1, usual_width // 4, short_side // 8))
-    outside = max(0, width - (short_side + 8) // 20)
+    inside = (short_side + 8) // 20
+    outside = max(0, width - inside)
+    left, top, right, bottom = box if inside else touched
     outer = (left - outside, top - outside, right + outside, bottom + outside)
-    return _Outline(outer, width, (left, top, right, bottom), class_colour(detection.class_id))
+    return _Outline(outer, width, box, class_colour(detection.class_id), touched)
+
+
+def _clipped(rectangle: Rectangle, size: tuple[int, int]) -> Rectangle:
+    (left, top, right, bottom), (width, height) = rectangle, size
+    if 0 <= left <= right <= width and 0 <= top <= bottom <= height:
+        return rectangle
+    left, top = min(max(0, left), width), min(max(0, top), height)
+    return left, top, min(max(left, right), width), min(max(top, bottom), height)
 
 
 def _plan_outlines(ink: Bitmap, outlines: Sequence[_Outline]) -> None:
-    for (x1, y1, x2, y2), width, _, _ in outlines:
+    for (x1, y1, x2, y2), width, _, _, _ in outlines:
         left, top = max(x1, 0), max(y1, 0)
         ink[top : y1 + width, left:x2] = True
         ink[y2 - width : y2, left:x2] = True
@@ -163,9 +176,9 @@ def _ever_sparser(shape: tuple[int, ...], outlines: Sequence[_Outline]) -> Itera
 
 def _hairline(outline: _Outline) -> _Outline:
     """The outline's ring of pixels that lies closest to the edge of its box."""
-    (x1, y1, x2, y2), width, box, colour = outline
+    (x1, y1, x2, y2), width, box, colour, touched = outline
     inset = min(box[0] - x1, width - 1)
-    return _Outline((x1 + inset, y1 + inset, x2 - inset, y2 - inset), 1, box, colour)
+    return _Outline((x1 + inset, y1 + inset, x2 - inset, y2 - inset), 1, box, colour, touched)
 
 
 def _paint_tints(picture: Image.Image, tints: Sequence[_Tint], ink: Bitmap) -> None:
@@ -187,7 +200,7 @@ def _paint_outlines(
         thinned = [(0, 0, *picture.size)]
     patches = [picture.crop(bounds) for bounds in thinned]
     pen = ImageDraw.Draw(picture)
-    for (x1, y1, x2, y2), width, _, colour in reversed(outlines):
+    for (x1, y1, x2, y2), width, _, colour, _ in reversed(outlines):
         if width:
             pen.rectangle((x1, y1, x2 - 1, y2 - 1), outline=colour, width=width)
     for bounds, patch in zip(thinned, patches, strict=True):
