@@ -10,11 +10,12 @@ from objdet.checkpoints.resizing import with_image_size
 from objdet.errors import CheckpointError
 from objdet.specs import Anchors, ModelSpec, Spec
 
-_MOST_SHOWN = 6
+_MOST_SHOWN = 6  # Differences in one message, which should fit a few lines of a terminal.
+_TOLERANCE = 1e-4  # The manifest and configs round the same number to different lengths.
 
 
 def require_agreement(zoo: ModelSpec, own: Recipe, image_size: int | None) -> None:
-    """Refuse unless only the classes differ, once `image_size` has had its say."""
+    """Refuse unless only the classes differ, after `image_size` is applied to both."""
     specs = own.spec.replace(classes=zoo.classes), zoo
     found, expected = (with_image_size(spec, image_size) if image_size else spec for spec in specs)
     if differences := list(_differences("", found, expected)):
@@ -29,26 +30,29 @@ def require_agreement(zoo: ModelSpec, own: Recipe, image_size: int | None) -> No
 def _differences(path: str, found: Any, expected: Any) -> Iterator[str]:
     if isinstance(found, Spec) and type(found) is type(expected):
         for name, value in found:
-            if not _is_respelling(name, found, expected):
+            if not _are_same_anchors(name, found, expected):
                 yield from _differences(f"{path}.{name}", value, getattr(expected, name))
     elif not _is_close(found, expected):
         yield f"{path[1:]} is {_shown(found)}, not {_shown(expected)}"
 
 
-def _is_respelling(field: str, found: Spec, expected: Any) -> bool:
+def _are_same_anchors(field: str, found: Spec, expected: Any) -> bool:
     """The same anchors can be listed once, or for each level."""
     if not isinstance(found, Anchors) or field not in ("sizes", "ratios"):
         return False
-    rows = getattr(found, field), getattr(expected, field)
-    levels = len(found.strides)
-    return _is_close(*(row * levels if len(row) == 1 else row for row in rows))
+
+    def for_each_level(anchors: Anchors) -> Any:
+        rows = getattr(anchors, field)
+        return rows * len(found.strides) if len(rows) == 1 else rows
+
+    return _is_close(for_each_level(found), for_each_level(expected))
 
 
 def _is_close(found: Any, expected: Any) -> bool:
     if isinstance(found, tuple) and isinstance(expected, tuple):
         return len(found) == len(expected) and all(map(_is_close, found, expected))
     if isinstance(found, float) and isinstance(expected, float):
-        return math.isclose(found, expected, rel_tol=1e-4)
+        return math.isclose(found, expected, rel_tol=_TOLERANCE)
     return bool(found == expected)
 
 

@@ -11,6 +11,7 @@ from objdet.specs import (
     Within,
 )
 
+_MOST_LABELS_SHOWN = 20  # All of Pascal VOC's, and about two lines.
 _FILTERS = {
     "bicubic": "bicubic",
     "float": "bilinear on floats",
@@ -46,7 +47,9 @@ def summarise(parts: ModelParts, sources: Sources, names_source: str) -> list[tu
 
 
 def _labels(labels: tuple[str, ...]) -> str:
-    shown = labels if len(labels) <= 20 else (*labels[:18], "...", labels[-1])
+    shown = labels
+    if len(labels) > _MOST_LABELS_SHOWN:
+        shown = (*labels[: _MOST_LABELS_SHOWN - 2], "...", labels[-1])
     return ", ".join(shown)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from os.path import getmtime
 from pathlib import Path
 
 from objdet.errors import CheckpointError
@@ -38,7 +39,7 @@ class Repository:
             if self._is_whole(own):
                 return own
             if any_revision:
-                newest_first = sorted(own.parent.iterdir(), key=lambda path: -path.stat().st_mtime)
+                newest_first = sorted(own.parent.iterdir(), key=getmtime, reverse=True)
                 return next(filter(self._is_whole, newest_first), None)
         return None
 

@@ -9,7 +9,9 @@ from objdet.zoo.failures import TRANSIENT_STATUSES, http_status
 from objdet.zoo.manifest import Checksum
 from objdet.zoo.verification import verify
 
-TIMEOUTS = (10.0, 60.0)  # Seconds to connect, and to wait for more bytes.
+# Seconds to connect, and to wait for more bytes. A blocked host fails soon; a slow one may go on.
+TIMEOUTS = (10.0, 60.0)
+# Seconds before each further try: enough to outlast a blip, and little for a user to wait.
 RETRY_DELAYS = (1.0, 3.0)
 
 

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from objdet.errors import CheckpointError
 from objdet.files.text import read_json, read_text
 
-# In bytes. Real configs have under 50 kB, and the parsers are slow.
+# In bytes. Far above any real config's size, and it bounds the time that parsing takes.
 LARGEST_CONFIG = 1_000_000
 
 # A file's path, or the settings themselves.

@@ -13,9 +13,10 @@ from objdet.files.formats import file_format
 
 # The one piece of Python in upstream's configs: Base-RetinaNet.yaml's anchor sizes.
 _RETINANET_SIZES = "[[x,x*2**(1.0/3),x*2**(2.0/3)]forxin[32,64,128,256,512]]"
-# Real configs have up to three parents and a few hundred settings. These limits stop circles.
+# Far above what real configs have. They stop a config that refers to itself.
 _MOST_PARENTS = 16
 _MOST_SETTINGS = 20_000
+
 _SUFFIXES = (".yaml", ".yml", ".pkl", ".pickle")
 # What tells Detectron2's configs from an application's own.
 _CONTENT = rb"\b_BASE_\W?:|META_ARCHITECTURE|ROI_HEADS|_target_: detectron2"

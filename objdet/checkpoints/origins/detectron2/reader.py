@@ -1,4 +1,4 @@
-"""Detectron2's configs as specs. Each default here is that of upstream's `defaults.py`."""
+"""From a Detectron2 file and its config to a recipe. Defaults are those of its `defaults.py`."""
 
 import os
 from dataclasses import replace

@@ -78,13 +78,13 @@ def _with_deformable_stages(
 
 
 def neck(model: Section) -> FPN:
-    neck = part(model, "neck", "FPN")
-    neck.require(end_level=-1, conv_cfg=None, norm_cfg=None, act_cfg=None)
-    neck.waive("no_norm_on_lateral")
+    fpn = part(model, "neck", "FPN")
+    fpn.require(end_level=-1, conv_cfg=None, norm_cfg=None, act_cfg=None)
+    fpn.waive("no_norm_on_lateral")
     outputs = {tuple(range(first, 4)): first for first in range(4)}
     first = model.section("backbone").choose("out_indices", outputs, (0, 1, 2, 3))
-    first += neck.one_of("start_level", *range(4 - first), default=0)
-    on_inputs = neck.get("extra_convs_on_inputs", flag, True)
+    first += fpn.one_of("start_level", *range(4 - first), default=0)
+    on_inputs = fpn.get("extra_convs_on_inputs", flag, True)
     sources = {
         False: "subsample",
         True: "backbone" if on_inputs else "output",
@@ -92,15 +92,15 @@ def neck(model: Section) -> FPN:
         "on_lateral": "lateral",
         "on_output": "output",
     }
-    upsample = neck.section("upsample_cfg", optional=True)
+    upsample = fpn.section("upsample_cfg", optional=True)
     upsample.require(align_corners=False)
     return FPN().replace(
         first_stage=first,
-        channels=neck.get("out_channels", count),
+        channels=fpn.get("out_channels", count),
         upsample=upsample.one_of("mode", "nearest", "bilinear", default="nearest"),
-        extra_levels=neck.one_of("num_outs", *range(4 - first, 9 - first)) - (4 - first),
-        extra_from=neck.choose("add_extra_convs", sources, False),
-        extra_relu=neck.get("relu_before_extra_convs", flag, False),
+        extra_levels=fpn.one_of("num_outs", *range(4 - first, 9 - first)) - (4 - first),
+        extra_from=fpn.choose("add_extra_convs", sources, False),
+        extra_relu=fpn.get("relu_before_extra_convs", flag, False),
     )
 
 

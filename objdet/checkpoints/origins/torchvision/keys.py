@@ -21,6 +21,7 @@ def keys_of(spec: specs.ModelSpec, keys: Collection[str]) -> Keys:
         block("body.neck.outputs.#", "backbone.fpn.layer_blocks.{0}"),
         Rule("body.neck.extras.#", lambda n: f"backbone.fpn.extra_blocks.p{n + 6}"),
     ]
+    # Before 0.13, these were bare convolutions, each without a `Sequential` around it.
     bare = r"\.(?=weight$|bias$)"
     older = [
         (rf"^(backbone\.fpn\.(?:inner|layer)_blocks\.\d){bare}", r"\1.0."),

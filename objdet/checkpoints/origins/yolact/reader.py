@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
@@ -10,7 +9,7 @@ from torch import Tensor
 from objdet.checkpoints.agreement import require_agreement
 from objdet.checkpoints.configs.files import read_json_settings
 from objdet.checkpoints.configs.section import Section
-from objdet.checkpoints.configs.values import count, flag, fraction, input_side, per_level
+from objdet.checkpoints.configs.values import count, flag, fraction, input_side, is_list, per_level
 from objdet.checkpoints.containers.reading import Checkpoint
 from objdet.checkpoints.origins.yolact.keys import STAGES
 from objdet.checkpoints.recipe import Hints, Recipe, Sources, over_defaults, thresholds, zoo_spec
@@ -118,8 +117,8 @@ def _base_config(
 def _anchors(config: Section, stock: Anchors, per_cell: int) -> Anchors:
     def ratios(value: Any) -> list[list[float]]:
         """Upstream nests each level's list once more, and divides width by height."""
-        with suppress(TypeError, ValueError):
-            value = [row for (row,) in value if isinstance(row, list)] or value
+        if is_list(value) and all(_is_nested(level) for level in value):
+            value = [level[0] for level in value]
         return [[1 / ratio for ratio in row] for row in per_level(5)(value)]
 
     anchors = stock.replace(
@@ -128,6 +127,10 @@ def _anchors(config: Section, stock: Anchors, per_cell: int) -> Anchors:
         height_is_width=config.get("use_square_anchors", flag, stock.height_is_width),
     )
     return checked_anchors(anchors, per_cell, "pred_scales and pred_aspect_ratios")
+
+
+def _is_nested(level: Any) -> bool:
+    return is_list(level) and len(level) == 1 and is_list(level[0])
 
 
 def _stock(name: str) -> tuple[ModelSpec, Yolact]:
