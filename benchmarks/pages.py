@@ -1,32 +1,33 @@
-"""Write docs/models.md's table and chart from the manifest and benchmarks/times.json, and draw
+"""Write docs/models.md's table and chart from the manifest and objdet/zoo/times.json, and draw
 the chart of docs/performance.md from that page's first table.
 
-python -m benchmarks.speed MODEL ... --contenders ... --save benchmarks/times.json
+python -m benchmarks.speed MODEL ... --contenders ... --save objdet/zoo/times.json
 python -m benchmarks.pages
 """
 
-import json
 import re
 from pathlib import Path
 
 import objdet
+from objdet.zoo.times import measured_times
 
 ROOT = Path(__file__).parent.parent
 PAGE = ROOT / "docs" / "models.md"
-TIMES = json.loads((ROOT / "benchmarks" / "times.json").read_text(encoding="utf-8"))
+TIMES = measured_times()
+_TESTED_WITH = {"published weights": "the published file", "seeded weights": "stand-in weights"}
 _TABLE = re.compile(r"^\| Model \| Box AP .*?\n(?!\|)", re.DOTALL | re.MULTILINE)
 _MARKERS = {"Apache-2.0": "o", "MIT": "s", "BSD-3-Clause": "D", "CC BY-SA 3.0": "^"}
 
 
 def table():
     lines = [
-        "| Model | Box AP | Mask AP | ms | With OpenVINO | Peer | Weights' licence | Checked on |",
+        "| Model | Box AP | Mask AP | ms | With OpenVINO | Peer | Weights' licence | Tested with |",
         "|---|--:|--:|--:|--:|--:|---|---|",
     ]
     for entry in objdet.list_models():
         times = [TIMES.get(entry.name, {}).get(name) for name in ("core", "openvino", "peer")]
         cells = [f"[`{entry.name}`]({entry.source.url})", entry.box_ap, entry.mask_ap, *times]
-        cells += [entry.licence, entry.checked]
+        cells += [entry.licence, _TESTED_WITH[entry.checked]]
         lines.append(f"| {' | '.join(str(cell or '') for cell in cells)} |")
     return "\n".join(lines) + "\n"
 

@@ -4,29 +4,19 @@ python examples/video.py [VIDEO]
 """
 
 import sys
-from collections import deque
 from pathlib import Path
 
-from PIL import Image
-
 import objdet
-from objdet.errors import import_extra
-from objdet.video import VideoWriter
-
-av = import_extra("av", "video", "this example")
 
 STRIDE = 5
 
 
 def panning_clip(path: Path) -> Path:
     """One second of a camera moving across the example photo."""
-    photo = Image.open(Path(__file__).with_name("coffee.jpg"))
-    with av.open(path, "w") as container:
-        stream = container.add_stream("libx264", rate=25, width=500, height=400)
+    photo = objdet.read_image(Path(__file__).with_name("coffee.jpg"))
+    with objdet.VideoWriter(path, fps=25) as writer:
         for left in range(0, 100, 4):
-            frame = av.VideoFrame.from_image(photo.crop((left, 0, left + 500, 400)))
-            container.mux(stream.encode(frame))
-        container.mux(stream.encode())
+            writer.write(photo[:, left : left + 500])
     return path
 
 
@@ -34,18 +24,8 @@ Path("out").mkdir(exist_ok=True)
 video = sys.argv[1] if len(sys.argv) > 1 else panning_clip(Path("out/pan.mp4"))
 model = objdet.load("detr_resnet50")
 
-waiting = deque()  # Results come in order, a batch or so behind the frames.
-
-
-def frames():
-    for frame in objdet.read_frames(video, stride=STRIDE):
-        waiting.append((frame.index, frame.time))
-        yield frame
-
-
-with VideoWriter("out/annotated.mp4", like=video, stride=STRIDE) as writer:
-    for result in model.predict_many(frames()):
-        index, time = waiting.popleft()
-        print(f"frame {index} at {time:.2f} s: {result}")
-        writer.write(result.draw(), time)
+with objdet.VideoWriter("out/annotated.mp4", like=video, stride=STRIDE) as writer:
+    for result in model.predict_many(objdet.read_frames(video, stride=STRIDE)):
+        print(f"frame {result.frame} at {result.time:.2f} s: {dict(result.counts)}")
+        writer.write(result.draw(), result.time)
 print("wrote out/annotated.mp4")

@@ -11,50 +11,62 @@ from objdet.errors import CheckpointError, DownloadError, ImageError, ObjdetErro
 if TYPE_CHECKING:
     from objdet import export as export
     from objdet.detector import Detector, load
-    from objdet.evaluation.evaluate import evaluate
-    from objdet.images import read_image
+    from objdet.evaluation.evaluate import AveragePrecision, Evaluation, evaluate
+    from objdet.images import Frame, ImageSource, count_pages, read_image, read_pages
     from objdet.results import Box, Detection, Result
-    from objdet.results.masks import Mask
+    from objdet.results.masks import Mask, Rle
     from objdet.scoring.folder import score_folder
-    from objdet.video import read_frames
+    from objdet.scoring.summary import Failure, Summary
+    from objdet.specs import Thresholds
+    from objdet.video import VideoWriter, read_frames
     from objdet.zoo.manifest import ModelEntry, list_models
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "AveragePrecision",
     "Box",
     "CheckpointError",
     "Detection",
     "Detector",
     "DownloadError",
+    "Evaluation",
+    "Failure",
+    "Frame",
     "ImageError",
+    "ImageSource",
     "Mask",
     "ModelEntry",
     "ObjdetError",
     "Result",
+    "Rle",
+    "Summary",
+    "Thresholds",
+    "VideoWriter",
+    "count_pages",
     "evaluate",
     "list_models",
     "load",
     "read_frames",
     "read_image",
+    "read_pages",
     "score_folder",
 ]
 
 # Names are imported on first use, so that `import objdet` does not wait for torch.
-_HOMES = {
-    "Box": "results",
-    "Detection": "results",
-    "Detector": "detector",
-    "Mask": "results",
-    "ModelEntry": "zoo.manifest",
-    "Result": "results",
-    "evaluate": "evaluation.evaluate",
-    "list_models": "zoo.manifest",
-    "load": "detector",
-    "read_frames": "video",
-    "read_image": "images",
-    "score_folder": "scoring.folder",
+_MODULES = {
+    "detector": ("Detector", "load"),
+    "evaluation.evaluate": ("AveragePrecision", "Evaluation", "evaluate"),
+    "images": ("Frame", "ImageSource", "count_pages", "read_image", "read_pages"),
+    "results": ("Box", "Detection", "Result"),
+    "results.masks": ("Mask", "Rle"),
+    "scoring.folder": ("score_folder",),
+    "scoring.summary": ("Failure", "Summary"),
+    "specs": ("Thresholds",),
+    "video": ("VideoWriter", "read_frames"),
+    "zoo.manifest": ("ModelEntry", "list_models"),
 }
+_HOMES = {name: module for module, names in _MODULES.items() for name in names}
 _SUBPACKAGES = ("errors", "export", "images", "scoring", "video")
 
 if not TYPE_CHECKING:

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from objdet import Mask, ObjdetError, Result, read_image
+from objdet import Frame, Mask, ObjdetError, Result, read_image
 from objdet.runtime.target import Target
 from objdet.specs import Thresholds
 
@@ -52,6 +52,13 @@ def snapshot(folder: Path) -> dict[str, bytes]:
 
 def box_mask(box, width, height) -> Mask:
     return Mask.from_grid(np.ones((64, 64), np.float32), box, width=width, height=height)
+
+
+def ring_and_island(width, height):
+    """A mask with a hole, and a second part in the image's last corner."""
+    y, x = np.mgrid[:height, :width]
+    radius = np.hypot(x - height / 2, y - height / 2) / height
+    return ((radius > 0.2) & (radius < 0.52)) | ((x > 0.85 * width) & (y > 0.6 * height))
 
 
 @dataclass
@@ -97,6 +104,8 @@ class StandIn:
             masks=[box_mask(box, width, height)] if self.has_masks else None,
             mask_scores=[score / 2] if self.rescores else None,
         )
+        if isinstance(image, Frame):
+            result = result.at_frame(image.index, image.time)
         return result[result.scores > 0.01]
 
     def predict_many(self, images, **options):

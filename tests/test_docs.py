@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from objdet import Result
 from objdet.zoo.download import cache_path
 from objdet.zoo.manifest import find_model
 from testkit.seeded_models import PHOTOS, REFERENCE, seeded_checkpoint
@@ -20,7 +21,7 @@ from tests.folders import ROOT
 from tests.zoo.test_published_weights import published
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-NO_EXTRA = re.compile(r"needs the '\w+' extra|No module named 'supervision'")
+NO_EXTRA = re.compile(r"needs the '\w+' extra|No module named '(supervision|fastapi)'")
 
 
 @pytest.fixture(scope="module")
@@ -141,3 +142,22 @@ def test_links_lead_somewhere(page):
 def test_examples(example, arguments, run):
     """test_export.py runs the one for ONNX."""
     assert run(f"examples/{example}", *arguments)
+
+
+def test_the_counting_example_counts_the_cup(run):
+    assert "1 cup to the right" in run("examples/count_crossings.py")
+
+
+def test_the_web_service_example_answers_with_a_row(run):
+    client = """
+from fastapi.testclient import TestClient
+from examples.web_service import app
+client = TestClient(app)
+for content in (open("examples/coffee.jpg", "rb").read(), b"not an image"):
+    print(client.post("/detect", files={"image": content}).text)
+print(client.get("/openapi.json").text)
+"""
+    found, refused, schema = map(json.loads, run("-c", client).splitlines())
+    assert "cup" in Result.from_dict(found)
+    assert "cannot read the image" in refused["detail"]
+    assert "DetectionRow" in schema["components"]["schemas"]

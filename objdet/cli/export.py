@@ -15,7 +15,7 @@ def export(
         Path, Argument(help="The .onnx file to write.", dir_okay=False, metavar="OUT")
     ],
     overwrite: shared.Overwrite = False,
-    min_score: shared.MinScore = None,
+    min_score: shared.OneMinScore = None,
     iou_threshold: shared.IouThreshold = None,
     max_detections: shared.MaxDetections = None,
     weights: shared.Weights = None,

@@ -1,5 +1,8 @@
 """`objdet models`, `download` and `inspect`."""
 
+import shutil
+import sys
+import textwrap
 from typing import Annotated
 
 from typer import Argument
@@ -8,19 +11,50 @@ import objdet
 from objdet.cli import options as shared
 from objdet.cli import report
 
+# From the widest to the narrowest. A terminal gets the first that fits, as wrapped rows are a mess.
+_HEADERS = (
+    ("name", "box AP", "mask AP", "ms", "extra needed", "licence"),
+    ("name", "box", "mask", "ms", "extra needed", "licence"),
+    ("name", "box", "mask", "ms", "extra needed"),
+    ("name", "box", "mask", "ms"),
+    ("name",),
+)
+
 
 def models() -> None:
-    """List the zoo, with published AP on COCO."""
+    """List the zoo, with each model's accuracy, speed and licence."""
+    from objdet.zoo.manifest import DEFAULT_MODEL
+    from objdet.zoo.times import measured_times
+
+    entries, times = objdet.list_models(), measured_times()
     rows = [
         (
-            entry.name,
-            *(ap and str(ap) for ap in (entry.box_ap, entry.mask_ap)),
+            entry.name + (" (default)" if entry.name == DEFAULT_MODEL else ""),
+            *(None if ap is None else f"{ap:.1f}" for ap in (entry.box_ap, entry.mask_ap)),
+            times.get(entry.name, {}).get("core"),
+            None if entry.spec else "transformers",
             entry.licence,
-            entry.checked,
         )
-        for entry in objdet.list_models()
+        for entry in entries
     ]
-    report.print_table([("name", "box AP", "mask AP", "licence", "checked on"), *rows])
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
+    for header in _HEADERS:
+        lines = report.table_lines([header, *(row[: len(header)] for row in rows)], (1, 2, 3))
+        if max(map(len, lines)) <= width:
+            break
+    print(*lines, sep="\n", flush=True)
+
+    checked = ", ".join(entry.name for entry in entries if entry.checked == "published weights")
+    notes = [
+        "Each name downloads its publisher's trained weights. Box and mask AP are the publisher's, "
+        "on COCO; ms is the time for an image on two CPU cores.",
+        f"objdet is tested with the published file of {checked}. For the others, it is tested "
+        "against the original code with stand-in weights.",
+    ]
+    if header[-1] != "licence":
+        notes.append("A wider terminal, or a pipe, shows more columns.")
+    for line in ["", *(line for note in notes for line in textwrap.wrap(note, min(width, 100)))]:
+        report.say(line)
 
 
 def download(

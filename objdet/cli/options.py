@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import BadParameter, Option
+from typer import BadParameter, CallbackParam, Option
 from typer.core import TyperCommand
 
 import objdet
@@ -31,10 +31,28 @@ class OnceOnlyCommand(TyperCommand):
         return super().parse_args(ctx, args)
 
 
-def _fraction(value: float | None) -> float | None:
-    if value is not None and not 0 <= value <= 1:
-        raise BadParameter(f"{value} is not between 0 and 1.")
-    return value
+def _fraction(parameter: CallbackParam, value: float | None) -> float | None:
+    from objdet.options import fraction
+
+    return None if value is None else fraction(parameter.opts[0], value)
+
+
+def _min_scores(text: str) -> float | dict[str, float]:
+    """From `0.5`, `person=0.9,car=0.5`, or `0.5,person=0.9`, where 0.5 is for the other classes."""
+    from objdet.options import fraction
+    from objdet.scoring.rows import OTHER_CLASSES
+
+    min_scores: dict[str, float] = {}
+    for part in text.split(","):
+        name, _, number = (piece.strip() for piece in part.rpartition("="))
+        try:
+            score = float(number)
+        except ValueError:
+            raise BadParameter(f"{part!r} is neither a number nor CLASS=NUMBER.") from None
+        if (key := name or OTHER_CLASSES) in min_scores:
+            raise BadParameter(f"{text!r} gives {name or 'the classes'} two thresholds.")
+        min_scores[key] = fraction("--min-score", score)
+    return min_scores[OTHER_CLASSES] if min_scores.keys() == {OTHER_CLASSES} else min_scores
 
 
 def _file(description: str) -> Any:
@@ -61,7 +79,11 @@ Weights = Annotated[
     Option(help="Your own weights for a zoo model: a file or folder.", exists=True, metavar="PATH"),
 ]
 Config = Annotated[
-    str | None, Option(help="The checkpoint's training config, or `defaults`.", metavar="FILE")
+    str | None,
+    Option(
+        help="The checkpoint's training config: a file, inline JSON, or `defaults`.",
+        metavar="CONFIG",
+    ),
 ]
 Labels = Annotated[Path | None, _file("Class names: one a line, or a COCO annotation file.")]
 ImageSize = Annotated[int | None, count("The side of a square input, or else the shorter side.")]
@@ -75,12 +97,23 @@ Calibration = Annotated[
     ),
 ]
 
-MinScore = Annotated[float | None, _threshold("Keep detections that score above this.")]
+MinScore = Annotated[
+    Any,  # A float, or a mapping from classes to floats; typer takes no unions.
+    Option(
+        help="Keep detections that score above this. Classes may have their own: 0.5,person=0.9.",
+        parser=_min_scores,
+        metavar="SCORES",
+    ),
+]
+OneMinScore = Annotated[float | None, _threshold("Keep detections that score above this.")]
 IouThreshold = Annotated[float | None, _threshold("The overlap at which NMS removes a box.")]
 MaxDetections = Annotated[int | None, count("The most detections in one image.")]
 Classes = Annotated[
     list[str] | None,
     Option(help="Keep only these names or ids: separate by commas, or repeat.", metavar="NAMES"),
+]
+MergeClasses = Annotated[
+    bool, Option("--merge-classes", help="One box for each object, whatever its class.")
 ]
 Tile = Annotated[int | None, count("Also look at overlapping tiles of N pixels a side.")]
 BatchSize = Annotated[int | None, count("Images in one batch.")]

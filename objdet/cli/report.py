@@ -1,28 +1,38 @@
 """What the commands print: results on standard output, messages on standard error."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from objdet.scoring.summary import Summary
 
-_FAILURES_SHOWN = 20
+_FAILURES_SHOWN = 20  # About a screenful.
 
 
 def say(message: str) -> None:
-    print(_one_line(message), file=sys.stderr)
+    print(one_line(message), file=sys.stderr)
 
 
-def print_table(rows: Iterable[Sequence[object]]) -> None:
+def print_table(rows: Iterable[Sequence[object]], right_aligned: Container[int] = ()) -> None:
+    print(*table_lines(rows, right_aligned), sep="\n")
+
+
+def table_lines(rows: Iterable[Sequence[object]], right_aligned: Container[int] = ()) -> list[str]:
     """Plain columns that are never wrapped or cut, so that `grep` and `cut` work on them."""
+    from rich.cells import cell_len  # A Chinese character takes two cells.
+
     cells = [[_cell(value) for value in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+
+    def padded(column: int, text: str) -> str:
+        padding = " " * (widths[column] - cell_len(text))
+        return padding + text if column in right_aligned else text + padding
+
+    return ["  ".join(padded(*pair) for pair in enumerate(row)).rstrip() for row in cells]
 
 
-def report_summary(summary: "Summary") -> None:
+def report_summary(summary: "Summary", *, with_counts: bool) -> None:
     failures = summary.failures
     if summary.scored or summary.resumed or len(failures) > 1:
         parts = [f"Scored {counted(summary.scored, 'image')} in {summary.seconds:.1f} s"]
@@ -33,8 +43,9 @@ def report_summary(summary: "Summary") -> None:
         if failures:
             parts.append(f"{len(failures):,} failed")
         say("; ".join([*parts, counted(summary.detections, "detection")]))
-    for label, count in summary.counts.items():
-        say(f"{count:>9,}  {label}")
+    if with_counts:
+        for label, count in summary.counts.items():
+            say(f"{count:>9,}  {label}")
     if kept := summary.kept_labels:
         say(f"Left {counted(len(kept), 'edited or foreign label file')} alone, such as {kept[0]}")
     _report_passed_over(summary)
@@ -71,10 +82,10 @@ def counted(count: int, noun: str) -> str:
 def _cell(value: object) -> str:
     if value is None:
         return "-"
-    return f"{value:.2f}" if isinstance(value, float) else _one_line(str(value))
+    return f"{value:.2f}" if isinstance(value, float) else one_line(str(value))
 
 
-def _one_line(text: str) -> str:
+def one_line(text: str) -> str:
     """Line breaks become spaces, and a name's control characters cannot drive the terminal."""
     joined = " ".join(text.splitlines())
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in joined)

@@ -1,4 +1,4 @@
-"""Many images at once: folders, result files, evaluation and Ray."""
+"""Many images at once: folders, result files and Ray."""
 
 from importlib import import_module
 

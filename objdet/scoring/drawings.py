@@ -17,6 +17,7 @@ from objdet.video import VideoWriter, read_frames
 
 # The lossy formats, with the longest side that each can hold.
 _LONGEST_SIDE = {".jpg": 65_500, ".jpeg": 65_500, ".webp": 16_383}
+_QUALITY = 90  # Pillow's 75 smears thin lines and small text.
 _KEPT_SUFFIXES = {*_LONGEST_SIDE, ".png", ".bmp", ".tif", ".tiff"}
 
 
@@ -31,7 +32,7 @@ class Drawings:
     def __init__(self, folder: Path, sources: Sources) -> None:
         """Refuses at once if any drawing would replace a file that is not its own earlier one."""
         self._mirror = Mirror(folder)
-        self._root = sources.root
+        self._sources, self._root = sources, sources.root
         renamed = {name: key for key in sources.keys if (name := drawing_name(key)) != key}
         for key in sources.keys:
             if key in renamed:
@@ -40,18 +41,15 @@ class Drawings:
 
     def write(self, row: Row, *, is_new: bool) -> None:
         """A new row is always drawn: its picture may have changed, even if the row has not."""
-        name, source, content = (
-            drawing_name(row["image"]),
-            self._root / row["image"],
-            encode_row(row),
-        )
+        key, content = row["image"], encode_row(row)
+        name, source = drawing_name(key), self._root / key
         if not is_new and self._mirror.is_made_from(name, content):
             return
-        picture = Result.from_dict(row).draw(source)
+        picture = Result.from_dict(row).draw(self._sources.image(key))
         if longest := _LONGEST_SIDE.get(suffix_of(name)):
             picture.thumbnail((longest, longest))
         with self._mirror.writing(name, source, content) as draft:
-            picture.save(draft, None, **({"quality": 90} if longest else {}))
+            picture.save(draft, None, **({"quality": _QUALITY} if longest else {}))
 
     def has_video(self, key: str, run: bytes) -> bool:
         return self._mirror.is_made_from(drawing_name(key), run)

@@ -10,6 +10,7 @@ from objdet.errors import ObjdetError
 # An edit to one of these may leave its size and its first bytes as they were.
 UNCOMPRESSED = (".bmp", ".dib", ".pbm", ".pgm", ".pnm", ".ppm", ".tga", ".tif", ".tiff", ".txt")
 
+# In a compressed file, nearly any edit changes the size or this much of the start.
 _HEAD_BYTES = 1 << 16
 
 

@@ -2,13 +2,13 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from functools import partial
 from typing import BinaryIO, Unpack
 
 from objdet.errors import ObjdetError, import_extra
+from objdet.files.listing import suffix_of
 from objdet.files.paths import expand_home
 from objdet.images import count_pages
 from objdet.options import BatchOptions, whole_number
@@ -17,8 +17,8 @@ from objdet.scoring.files import check_not_input
 from objdet.scoring.journal import Journal
 from objdet.scoring.ray_data import ray_rows
 from objdet.scoring.ray_session import ray_session
-from objdet.scoring.rows import ModelSource, image_rows, ready_model
-from objdet.scoring.run import Run
+from objdet.scoring.rows import ModelSource, Scored, image_rows, ready_model
+from objdet.scoring.run import DRAWING_THREADS, Run
 from objdet.scoring.settings import run_settings
 from objdet.scoring.sources import Sources, StrPath, find_sources, is_video
 from objdet.scoring.summary import Summary
@@ -32,6 +32,7 @@ def score_folder(
     *,
     draw: StrPath | None = None,
     yolo: StrPath | None = None,
+    polygons: bool = False,
     overwrite: bool = False,
     stride: int = 1,
     pages: bool = False,
@@ -49,7 +50,8 @@ def score_folder(
         output: A .jsonl, COCO .json, .csv or .parquet file. A binary stream gets JSON Lines in the
             sources' order, and None gets nothing; neither of those resumes.
         draw: A folder for annotated copies.
-        yolo: A folder for YOLO label files.
+        yolo: A folder for YOLO label files, with their data.yaml.
+        polygons: Write masks as simplified polygons, in `yolo` and in a COCO output.
         overwrite: Discard what `output` holds, and start again.
         stride: Score every this-many frames of a video.
         pages: Score every page of a TIFF or an animation, like a video's frames.
@@ -68,6 +70,9 @@ def score_folder(
         raise ObjdetError("ray_workers needs ray or ray_address")
     if "" in (draw, yolo):
         raise ObjdetError("the name of the folder for draw or yolo is empty")
+    is_coco = isinstance(output, str | os.PathLike) and suffix_of(os.fspath(output)) == ".json"
+    if polygons and not (yolo or is_coco):
+        raise ObjdetError("polygons are for yolo labels or a COCO .json output; give one of them")
 
     try:
         with ExitStack() as stack:
@@ -85,12 +90,16 @@ def score_folder(
                 )
             if on_ray and len(framed) == len(sources.keys):
                 raise ObjdetError("Ray shares out single images, and the sources hold none")
+            if on_ray and sources.piped:
+                raise ObjdetError("Ray's workers cannot read a pipe; save the image as a file")
             drawings = Drawings(draw_folder, sources) if draw_folder else None
-            labels = YoloLabels(yolo_folder, sources) if yolo_folder else None
+            labels = YoloLabels(yolo_folder, sources, polygons=polygons) if yolo_folder else None
             sink: Journal | BinaryIO | None
             if isinstance(output, str | os.PathLike):
                 check_not_input(expand_home(output), sources.named)
-                sink = Journal(expand_home(output), sources.root, overwrite=overwrite)
+                sink = Journal(
+                    expand_home(output), sources.root, overwrite=overwrite, polygons=polygons
+                )
                 stack.enter_context(sink.locked())
             else:
                 sink = output
@@ -101,6 +110,8 @@ def score_folder(
                 stack.enter_context(ray_session(ray_address))
 
             detector, options = ready_model(model, options)
+            if polygons and not detector.has_masks:
+                raise ObjdetError(f"polygons need a model with masks, and {detector.name} has none")
             settings = run_settings(detector, options, stride)
             if labels:
                 labels.check_classes(detector.labels)
@@ -108,7 +119,13 @@ def score_folder(
                 settings = sink.begin(detector, settings)
             if labels:
                 labels.write_classes(detector.labels)
-            score = partial(ray_rows, workers=ray_workers) if on_ray else image_rows
+                labels.write_dataset_file(detector.labels)
+
+            def score(keys: Sequence[str]) -> Iterator[list[Scored]]:
+                if on_ray:
+                    return ray_rows(detector, sources.root, keys, options, workers=ray_workers)
+                return image_rows(detector, sources.root, keys, options, sources.piped)
+
             run = Run(
                 model=detector,
                 sources=sources,
@@ -120,8 +137,8 @@ def score_folder(
                 page_counts=page_counts,
                 pages=pages,
                 settings=json.dumps(settings, sort_keys=True).encode(),
-                score=lambda keys: score(detector, sources.root, keys, options),
-                threads=stack.enter_context(ThreadPoolExecutor(min(8, os.cpu_count() or 1))),
+                score=score,
+                threads=stack.enter_context(ThreadPoolExecutor(DRAWING_THREADS)),
                 progress=progress,
             )
             return run.execute()

@@ -8,10 +8,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO, TypeAlias
 
-from pycocotools import mask as coco_mask  # type: ignore[import-untyped]
-
 from objdet.errors import ObjdetError, import_extra
-from objdet.results import coco
+from objdet.results import Mask, coco
 from objdet.scoring.image_ids import assign_ids, written_ids
 from objdet.scoring.rows import Row
 
@@ -25,10 +23,12 @@ CSV_COLUMNS = (
     "x1", "y1", "x2", "y2", "mask_score", "mask", "error",
 )  # fmt: skip
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", "'")
-_ROW_GROUP = 2048
+_ROW_GROUP = 2048  # Images held in memory at once; with masks, that is some tens of megabytes.
 
 
-def write_coco(path: Path, rows: Rows, labels: Sequence[str], earlier: Path) -> None:
+def write_coco(
+    path: Path, rows: Rows, labels: Sequence[str], earlier: Path, polygons: bool
+) -> None:
     """A COCO dataset whose annotations carry scores. Images keep their ids from `earlier`."""
     category_ids = coco.category_ids(labels)
     categories = ({"id": id_, "name": name} for id_, name in zip(category_ids, labels, strict=True))
@@ -37,45 +37,46 @@ def write_coco(path: Path, rows: Rows, labels: Sequence[str], earlier: Path) -> 
     def annotations() -> Iterator[dict[str, Any]]:
         scored = (row for row in rows() if "error" not in row)
         pairs = (
-            (image[0], found)
+            (image["id"], found)
             for image, row in zip(images, scored, strict=True)
             for found in row["detections"]
         )
         for number, (image_id, found) in enumerate(pairs, start=1):
-            yield _annotation(number, coco.entry(found, image_id, category_ids[found["class_id"]]))
+            entry = coco.entry(found, image_id, category_ids[found["class_id"]], polygons=polygons)
+            yield _annotation(number, entry, found.get("mask"))
 
-    fields = ("id", "file_name", "width", "height", "frame", "time")
     info = {"description": "Detections by objdet", "objdet_format": FORMAT_VERSION}
     with path.open("w", encoding="ascii") as file:
         file.write(f'{{"info": {json.dumps(info)}')
         _write_list(file, "categories", categories)
-        _write_list(file, "images", (dict(zip(fields, image, strict=False)) for image in images))
+        _write_list(file, "images", iter(images))
         _write_list(file, "annotations", annotations())
         _write_list(file, "errors", iter(errors))
         file.write("}\n")
 
 
-def _coco_images(rows: Iterator[Row], earlier: Path) -> tuple[list[list[Any]], list[Row]]:
-    """Each image's id, name, size and place in its video; and the error rows."""
-    images: list[list[Any]] = []
+def _coco_images(rows: Iterator[Row], earlier: Path) -> tuple[list[dict[str, Any]], list[Row]]:
+    """The entries of `images`, and the error rows."""
+    images: list[dict[str, Any]] = []
     errors: list[Row] = []
     for row in rows:
         if "error" in row:
             errors.append(row)
-            continue
-        moment = [row["frame"], row["time"]] if "frame" in row else []
-        images.append([None, row["image"], row["width"], row["height"], *moment])
-    keys = [(name, moment[0] if moment else None) for _, name, _, _, *moment in images]
+        else:
+            facts = {
+                name: row[name] for name in ("width", "height", "frame", "time") if name in row
+            }
+            images.append({"id": None, "file_name": row["image"], **facts})
+    keys = [(image["file_name"], image.get("frame")) for image in images]
     for image, id_ in zip(images, assign_ids(keys, written_ids(earlier)), strict=True):
-        image[0] = id_
+        image["id"] = id_
     return images, errors
 
 
-def _annotation(number: int, entry: dict[str, Any]) -> dict[str, Any]:
+def _annotation(number: int, entry: dict[str, Any], mask: dict[str, Any] | None) -> dict[str, Any]:
     """A results entry, with what a dataset needs besides."""
     _, _, width, height = entry["bbox"]
-    mask = entry.get("segmentation")
-    area = int(coco_mask.area(mask)) if mask else round(width * height, 4)
+    area = Mask.from_rle(mask).area if mask else round(width * height, 4)
     place = {name: entry[name] for name in ("image_id", "category_id", "bbox")}
     return {"id": number, **place, "area": area, "iscrowd": 0} | entry
 
@@ -90,19 +91,24 @@ def _write_list(file: TextIO, name: str, items: Iterator[dict[str, Any]]) -> Non
 def write_csv(path: Path, rows: Rows, labels: Sequence[str]) -> None:
     """A line per detection, and one for each image that has none."""
     with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(CSV_COLUMNS)
+        writer = csv.DictWriter(file, CSV_COLUMNS)
+        writer.writeheader()
         for row in rows():
-            start = [_as_text(row["image"]), *map(row.get, CSV_COLUMNS[1:5])]
-            writer.writerows([*start, *_cells(found), None] for found in row.get("detections", ()))
-            if not row.get("detections"):
-                writer.writerow([*start, *[None] * 9, _as_text(row.get("error", ""))])
+            image = {name: row.get(name) for name in ("frame", "time", "width", "height")}
+            image |= {"image": _as_text(row["image"]), "error": _as_text(row.get("error", ""))}
+            lines = [image | _cells(found) for found in row.get("detections", ())]
+            writer.writerows(lines or [image])
 
 
-def _cells(found: dict[str, Any]) -> list[Any]:
-    mask = json.dumps(found["mask"]) if "mask" in found else None
-    what = [found["class_id"], _as_text(found["label"]), found["score"]]
-    return [*what, *found["box"], found.get("mask_score"), mask]
+def _cells(found: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "class_id": found["class_id"],
+        "label": _as_text(found["label"]),
+        "score": found["score"],
+        **dict(zip(("x1", "y1", "x2", "y2"), found["box"], strict=True)),
+        "mask_score": found.get("mask_score"),
+        "mask": json.dumps(found["mask"]) if "mask" in found else None,
+    }
 
 
 def _as_text(cell: str) -> str:
@@ -147,11 +153,11 @@ def _with_valid_text(row: Row) -> Row:
 Writer: TypeAlias = Callable[[Path, Rows, Sequence[str]], None]
 
 
-def writer_for(output: Path) -> Writer | None:
+def writer_for(output: Path, *, polygons: bool) -> Writer | None:
     """What makes a draft of `output` from the rows. None for JSON Lines, which are the rows."""
     writers: dict[str, Writer | None] = {
         ".jsonl": None,
-        ".json": partial(write_coco, earlier=output),
+        ".json": partial(write_coco, earlier=output, polygons=polygons),
         ".csv": write_csv,
         ".parquet": write_parquet,
     }

@@ -50,8 +50,8 @@ class RunRecord(_Versioned):
 class Journal:
     """Construct it, then hold `locked()` around `begin`, `rows`, `append` and `finish`."""
 
-    def __init__(self, output: Path, root: Path, *, overwrite: bool) -> None:
-        self._write = writer_for(output)
+    def __init__(self, output: Path, root: Path, *, overwrite: bool, polygons: bool) -> None:
+        self._write = writer_for(output, polygons=polygons)
         suffix = output.suffix.lower()
         # Resolved, so that two names for one file share a lock and a record.
         self.output = Path(os.path.realpath(output))
@@ -106,6 +106,8 @@ class Journal:
         def refuse(difference: str) -> ObjdetError:
             if difference == "fingerprint":
                 return self._refusal(f"was made by another model ({record.model})")
+            if difference == "calibration":
+                return self._refusal("was made with other calibration images")
             return self._refusal(f"was made with {difference}")
 
         if (joint := continued(record.settings, settings, model, refuse)) != record.settings:

@@ -10,6 +10,7 @@ from pathlib import Path
 from uuid import uuid4
 
 from objdet.errors import ObjdetError
+from objdet.images import source_path
 from objdet.scoring.files import UNCOMPRESSED, append, quick_digest, whole_digest
 
 LEDGER = ".objdet-files-v1"
@@ -80,13 +81,15 @@ class Mirror:
 
     def _way_to(self, source: Path) -> bytes:
         """Relative where possible, so that photos and their drawings can move together."""
+        if source_path(source) is None:
+            return b"a pipe"  # Its path differs from one shell or process to the next.
         source = source.parent.resolve() / source.name
         same_drive = source.drive == self.folder.drive
         return os.fsencode(os.path.relpath(source, self.folder) if same_drive else source)
 
 
 def _identities(name: str, path: Path) -> Iterator[bytes]:
-    """The one to write down, then the one that objdet 0.1.0 wrote down for every kind of file."""
+    """What may stand for a file in the ledger. New lines use the first; 0.1.0 used the last."""
     ending = os.fsencode(name) + b"\0"
     if name.lower().endswith(UNCOMPRESSED):
         yield whole_digest(path) + ending
@@ -94,4 +97,5 @@ def _identities(name: str, path: Path) -> Iterator[bytes]:
 
 
 def _digest(identity: bytes, fact: bytes) -> bytes:
+    # 80 bits rule out a chance match, and keep the ledger of a million files small.
     return hashlib.sha256(identity + fact).hexdigest()[:20].encode()

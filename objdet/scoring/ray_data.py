@@ -1,6 +1,7 @@
 """Scoring on Ray Data: a callable for `map_batches`, and the pipeline behind `ray=True`."""
 
 import json
+import math
 import os
 import warnings
 from collections import Counter
@@ -20,8 +21,11 @@ from objdet.scoring.rows import Scored, encode_row, image_rows, make_row, ready_
 if TYPE_CHECKING:
     from objdet.detector import Detector
 
+# One model gains little from further cores; another copy of it gains more.
 _CORES_PER_WORKER = 4
+# A node may be lost once or twice by chance. After that, the images are what kills the worker.
 _MOST_ATTEMPTS = 4
+# A few seconds' work: enough to hide Ray's cost for a task, and little to lose with a worker.
 _TASK_IMAGES = {"cpu": 16, "gpu": 128}
 # Ray keeps a record of every block, so a long job runs as several datasets.
 _TASKS_PER_WORKER_AND_DATASET = 2000
@@ -104,7 +108,7 @@ class _KeyScorer:
             raise ObjdetError(
                 f"{_MOST_ATTEMPTS} workers died on the images from {keys[0]!r} to {keys[-1]!r}"
             )
-        batches = image_rows(self._model, self._root, keys, self._options)
+        batches = image_rows(self._model, self._root, keys, self._options, piped={})
         scored = [pair for pairs in batches for pair in pairs]
         self._attempts.finish.remote(keys[0])
         return scored
@@ -137,14 +141,14 @@ def ray_rows(
     arguments = (ray.put(model), root, options, _pixel_limit(), attempts)
     for start in range(0, len(keys), dataset_images):
         items = [os.fsencode(key) for key in keys[start : start + dataset_images]]
-        blocks = min(len(items), max(workers, -(-len(items) // task_images)))
+        blocks = min(len(items), max(workers, math.ceil(len(items) / task_images)))
         dataset = ray.data.from_items(items, override_num_blocks=blocks)
         dataset.context.enable_progress_bars = False
         dataset.context.print_on_execution_start = False
         scored = dataset.map_batches(
             _KeyScorer,
             fn_constructor_args=arguments,
-            batch_size=-(-len(items) // blocks) if gpus else None,
+            batch_size=math.ceil(len(items) / blocks) if gpus else None,
             # Not a fixed pool, which would wait for ever on a cluster with room for fewer.
             compute=ray.data.ActorPoolStrategy(min_size=1, max_size=workers, initial_size=workers),
             num_cpus=max(1, min(_CORES_PER_WORKER, cores // workers)),

@@ -1,13 +1,14 @@
 """The rows of a results file, and how a model makes them."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from objdet.errors import ObjdetError
-from objdet.images import Frame
+from objdet.images import Frame, ImageSource
 from objdet.options import BatchOptions
 from objdet.results import Result
 from objdet.runtime import batching
@@ -21,6 +22,10 @@ Row: TypeAlias = dict[str, Any]
 Scored: TypeAlias = tuple[Row, Stamp | None]
 ModelSource: TypeAlias = "Detector | Callable[[], Detector]"
 
+# In a mapping of thresholds, the key for every class that it does not name. No class has this name.
+OTHER_CLASSES = ""
+
+# Enough to hide a network disk's delay; checksums take next to no CPU.
 _STAMP_THREADS = 4
 
 
@@ -33,8 +38,20 @@ def ready_model(model: ModelSource, options: BatchOptions) -> tuple["Detector", 
         )
         parts = [part for text in given for part in _typed_classes(text, detector.labels)]
         options = options | {"classes": parts}
-    detector.predict_batches([], **options)
+    if isinstance(min_score := options.get("min_score"), Mapping):
+        options = options | {"min_score": _typed_min_scores(min_score, detector.labels)}
+    detector.predict_batches([], **options)  # Checks the options, and predicts nothing.
     return detector, options
+
+
+def _typed_min_scores(given: Mapping[Any, float], labels: Sequence[str]) -> dict[str | int, float]:
+    min_scores: dict[str | int, float] = {}
+    if OTHER_CLASSES in given:
+        min_scores = dict.fromkeys(range(len(labels)), given[OTHER_CLASSES])
+    for text, score in given.items():
+        if text != OTHER_CLASSES:
+            min_scores |= dict.fromkeys(_typed_classes(text, labels), score)
+    return min_scores
 
 
 def _typed_classes(text: str | int, labels: Sequence[str]) -> list[str | int]:
@@ -48,7 +65,8 @@ def _typed_classes(text: str | int, labels: Sequence[str]) -> list[str | int]:
 def make_row(key: str | None, path: object, outcome: Result | ObjdetError) -> Row:
     if isinstance(outcome, ObjdetError):
         # The key names the file, and a results file should not depend on where the folder lies.
-        return {"image": key, "error": str(outcome).removeprefix(f"cannot read {path}: ")}
+        cause = str(outcome).removeprefix(f"cannot read {path}: ")
+        return {"image": key, "error": cause.removeprefix("cannot read the image: ")}
     return {**outcome.to_dict(), "image": key}
 
 
@@ -59,56 +77,56 @@ def encode_row(row: Row) -> bytes:
 
 
 def image_rows(
-    model: "Detector", root: Path, keys: Sequence[str], options: BatchOptions
+    model: "Detector",
+    root: Path,
+    keys: Sequence[str],
+    options: BatchOptions,
+    piped: Mapping[str, bytes],
 ) -> Iterator[list[Scored]]:
-    """The rows of each batch as it ends."""
+    """The rows of each batch as it ends. `piped` has the bytes of the keys that were pipes."""
     stamps: dict[int, Stamp | None] = {}
 
-    def stamped_paths(threads: ThreadPoolExecutor) -> Iterator[Path]:
+    def stamped_images(threads: ThreadPoolExecutor) -> Iterator[ImageSource]:
         # Stamped before it is read, so a file that is replaced at any time after shows as changed.
         futures = (threads.submit(take_stamp, root / key) for key in keys)
         for position, stamp in enumerate(batching.in_order(futures, ahead=_STAMP_THREADS)):
             stamps[position] = stamp
-            yield root / keys[position]
+            yield piped.get(keys[position], root / keys[position])
 
     with ThreadPoolExecutor(_STAMP_THREADS) as threads:
-        for batch in model.predict_batches(stamped_paths(threads), **options):
+        for batch in model.predict_batches(stamped_images(threads), **options):
             yield [
                 (make_row(keys[position], root / keys[position], outcome), stamps.pop(position))
                 for position, outcome in batch
             ]
 
 
-def in_order(batches: Iterator[list[Scored]], keys: Sequence[str]) -> Iterator[list[Scored]]:
-    """The same rows, each held back until those of all earlier keys are out."""
-    early: dict[str, Scored] = {}
-    position = 0
-    for batch in batches:
-        early.update((row["image"], (row, stamp)) for row, stamp in batch)
-        due = []
-        while position < len(keys) and keys[position] in early:
-            due.append(early.pop(keys[position]))
-            position += 1
-        yield due
+def in_source_order(
+    batches: Iterator[list[Scored]], keys: Sequence[str], size: int
+) -> Iterator[list[Scored]]:
+    """The same rows in batches of `size`, in the order of `keys`."""
+    positions = {key: position for position, key in enumerate(keys)}
+    numbered = (
+        [(positions[row["image"]], (row, stamp)) for row, stamp in batch] for batch in batches
+    )
+    ordered = batching.reorder(numbered)
+    while batch := list(islice(ordered, size)):
+        yield batch
 
 
 def frame_rows(
     model: "Detector", root: Path, key: str, frames: Iterator[Frame], options: BatchOptions
 ) -> Iterator[Row]:
     """A row for each frame or page, then an error row if the file breaks."""
-    moments: list[tuple[int, float]] = []
     failures: list[Row] = []
 
     def pictures() -> Iterator[Frame]:
         # Ending quietly lets the frames that still wait for their batch be scored.
         try:
-            for frame in frames:
-                moments.append((frame.index, frame.time))
-                yield frame
+            yield from frames
         except ObjdetError as error:
             failures.append(make_row(key, root / key, error))
 
     for result in model.predict_many(pictures(), **options):
-        index, time = moments.pop(0)
-        yield {"image": key, "frame": index, "time": time} | make_row(key, None, result)
+        yield make_row(key, None, result)
     yield from failures

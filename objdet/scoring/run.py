@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ from objdet.options import BatchOptions
 from objdet.scoring.drawings import Drawings
 from objdet.scoring.journal import Journal
 from objdet.scoring.progress import progress_bar
-from objdet.scoring.rows import Row, Scored, encode_row, frame_rows, in_order
+from objdet.scoring.rows import Row, Scored, encode_row, frame_rows, in_source_order
 from objdet.scoring.sources import Sources, is_video
 from objdet.scoring.stamps import take_stamp
 from objdet.scoring.summary import Failure, Summary
@@ -26,8 +26,16 @@ from objdet.video import read_frames
 if TYPE_CHECKING:
     from objdet.detector import Detector
 
+# How many earlier rows are held at once to be drawn: enough to keep the drawing threads busy.
 _CATCH_UP_ROWS = 256
+# Capped, since each thread holds a whole picture.
+DRAWING_THREADS = min(8, os.cpu_count() or 1)
 _SPOILT = "it has changed and cannot be read, so its row is still that of the earlier file"
+
+
+def _exhaust(steps: Iterator[object]) -> None:
+    for _ in steps:
+        pass
 
 
 @dataclass
@@ -98,7 +106,8 @@ class Run:
         self, journal: Journal, pending: dict[str, None], framed: dict[str, _FramesSoFar]
     ) -> None:
         """Count the rows there are, and take their images off `pending`."""
-        changed = journal.stamps.changed() & pending.keys()
+        # Nothing says that a pipe carries the picture that it did before.
+        changed = (journal.stamps.changed() | self.sources.piped.keys()) & pending.keys()
         # A changed file that cannot be read keeps its row: an error would be worth less.
         spoilt = {key for key in changed if not self._is_readable(key, whole=False)}
         self._failures |= dict.fromkeys(sorted(spoilt), _SPOILT)
@@ -155,9 +164,9 @@ class Run:
         """Whether its first picture can be read or, with `whole`, every frame."""
         try:
             if whole or is_video(key):
-                deque(islice(self._frames(key), None if whole else 1), maxlen=0)
+                _exhaust(islice(self._frames(key), None if whole else 1))
             else:
-                read_image(self.sources.root / key)
+                read_image(self.sources.image(key))
         except ObjdetError:
             return False
         return True
@@ -180,7 +189,8 @@ class Run:
             return
         batches = self.score(keys)
         if not isinstance(self.output, Journal):
-            batches = in_order(batches, keys)
+            # A row goes out as soon as it can, unless drawings are to be made side by side.
+            batches = in_source_order(batches, keys, DRAWING_THREADS if self.drawings else 1)
         with progress_bar(len(keys), "images", show=self.progress) as advance:
             for batch in batches:
                 self._record(batch)
@@ -202,6 +212,7 @@ class Run:
                     if "error" not in row:
                         yield row
 
+        # Frames are scored as the drawing asks for them; the first shows whether any is new.
         fresh = new_rows()
         first = list(islice(fresh, 1))
         if (drawings := self.drawings) and (first or so_far.rows):
@@ -210,7 +221,7 @@ class Run:
                 drawings.write_pages(key, rows, is_new=bool(first))
             elif first or not drawings.has_video(key, self.settings):
                 drawings.write_video(key, rows, stride=self.stride, run=self.settings)
-        deque(fresh, maxlen=0)
+        _exhaust(fresh)
 
     def _earlier_frames(self, key: str, so_far: _FramesSoFar) -> Iterator[Row]:
         if isinstance(self.output, Journal):
@@ -241,7 +252,7 @@ class Run:
             for row in scored:
                 self.yolo.write(row)
         if self.drawings:
-            deque(self.threads.map(partial(self._draw, is_new=is_new), scored), maxlen=0)
+            _exhaust(self.threads.map(partial(self._draw, is_new=is_new), scored))
 
     def _draw(self, row: Row, *, is_new: bool) -> None:
         try:

@@ -2,16 +2,19 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 from typing import TypeAlias
 
-from objdet.errors import ObjdetError
+from objdet.errors import ImageError, ObjdetError
 from objdet.files.listing import IMAGE_SUFFIXES, OtherFile, list_images, suffix_of
 from objdet.files.paths import expand_home
 from objdet.files.text import read_lines
+from objdet.images import source_path
+from objdet.images.reading import open_image_file
 from objdet.video import VIDEO_SUFFIXES, looks_like_video
 
 StrPath: TypeAlias = str | os.PathLike[str]
@@ -31,12 +34,17 @@ class Sources:
 
     `root` is the deepest folder that holds every source. `named` are the sources that were files.
     `passed_over` has the keys of the videos and unsupported pictures that lay in a folder.
+    `piped` has the bytes of sources such as /dev/stdin, which can be read only once.
     """
 
     root: Path
     keys: list[str]
     named: list[Path]
     passed_over: list[str]
+    piped: dict[str, bytes]
+
+    def image(self, key: str) -> Path | bytes:
+        return self.piped.get(key, self.root / key)
 
 
 def is_video(key: str) -> bool:
@@ -87,7 +95,18 @@ def find_sources(source: StrPath | Iterable[StrPath]) -> Sources:
         paths[position] = found_path[start:].replace(os.sep, "/")
     keys = dict.fromkeys(paths)
     other_keys = dict.fromkeys(other[start:].replace(os.sep, "/") for other in others)
-    return Sources(Path(root), list(keys), named, [key for key in other_keys if key not in keys])
+    passed_over = [key for key in other_keys if key not in keys]
+    return Sources(Path(root), list(keys), named, passed_over, _read_pipes(Path(root), named, keys))
+
+
+def _read_pipes(root: Path, named: Iterable[Path], keys: Container[str]) -> dict[str, bytes]:
+    piped = {}
+    for path in dict.fromkeys(named):
+        if source_path(path) is None and (key := path.relative_to(root).as_posix()) in keys:
+            # One that cannot be opened gets its error row when it is scored.
+            with suppress(ImageError), open_image_file(path) as file:
+                piped[key] = file.read()
+    return piped
 
 
 def _holds_video(path: str) -> bool:

@@ -15,9 +15,9 @@ _CHUNK_BYTES = 1 << 20
 
 
 class Stamp(NamedTuple):
-    """Times are in nanoseconds. The inode's shows a swap of files with equal times and sizes.
+    """Times are in nanoseconds. `inode_changed` shows a swap of files of equal time and size.
 
-    objdet 0.1.0 left it out, and its digests are of a file's first bytes alone.
+    In a stamp from objdet 0.1.0 it is None, and `digest` is of the file's first bytes alone.
     """
 
     modified: int

@@ -21,10 +21,17 @@ Flags: TypeAlias = NDArray[np.bool_]
 
 # Low, since better agreements are joined first: this only admits what would be left as a double.
 _SAME_OBJECT_IOU = 0.25
-_CUT_MARGIN = 0.015  # A side this near a tile's edge, as a share of the tile, was cut by it.
-_FRAGMENT_COVER = 0.7  # The share of a piece that must lie in another box to be part of it.
+# A side this near a tile's edge, as a share of the tile, was cut by it: a model's boxes stop a few
+# pixels short of an edge that they run into.
+_CUT_MARGIN = 0.015
+# The share of a piece that must lie in another box to be part of it. Not all, as boxes are loose.
+_FRAGMENT_COVER = 0.7
+# High, since it removes a detection of another class: a rider and a bicycle overlap by less.
 _MISREAD_IOU = 0.7
-_ECHO_AREA = 0.25  # A tile's object smaller than this share of the whole view's is another one.
+# A tile's object with less than this share of the area that the whole view gave, so under half its
+# side, is another object and not a second sighting.
+_DUPLICATE_AREA = 0.25
+# Multiplying x1, y1, x2, y2 by these makes "further out" mean "greater" on all four sides.
 _OUTWARD = np.array([-1, -1, 1, 1], np.float32)
 
 
@@ -46,7 +53,7 @@ class _Sightings:
     class_ids: Indices
     masks: list[Mask]
     view_ids: Indices  # 0 is the whole image.
-    frames: Floats  # The view's own corners.
+    view_boxes: Floats  # The corners of the view, in the image.
     cut_sides: Flags  # Where the object may go on beyond the view.
     is_complete: Flags  # Seen in a tile, and cut nowhere.
 
@@ -101,17 +108,17 @@ def without_rival_classes(result: Result, iou_threshold: float) -> Result:
 
 def _gather(views: Sequence[View], results: Sequence[Result]) -> _Sightings:
     view_ids = np.repeat(np.arange(len(views)), [len(result) for result in results])
-    frames = np.array(views, np.float32)[view_ids]
-    boxes = np.concatenate([result.boxes for result in results]) + frames[:, [0, 1, 0, 1]]
-    margins = _CUT_MARGIN * np.tile(frames[:, 2:] - frames[:, :2], 2)
-    cut_sides = (np.abs(boxes - frames) <= margins) & (frames != np.array(views[0]))
+    view_boxes = np.array(views, np.float32)[view_ids]
+    boxes = np.concatenate([result.boxes for result in results]) + view_boxes[:, [0, 1, 0, 1]]
+    margins = _CUT_MARGIN * np.tile(view_boxes[:, 2:] - view_boxes[:, :2], 2)
+    cut_sides = (np.abs(boxes - view_boxes) <= margins) & (view_boxes != np.array(views[0]))
     return _Sightings(
         boxes,
         np.concatenate([result.scores for result in results]),
         np.concatenate([result.class_ids for result in results]),
         [mask for result in results for mask in result.masks or ()],
         view_ids,
-        frames,
+        view_boxes,
         cut_sides,
         is_complete=(view_ids > 0) & ~cut_sides.any(axis=1),
     )
@@ -119,6 +126,7 @@ def _gather(views: Sequence[View], results: Sequence[Result]) -> _Sightings:
 
 def _group(seen: _Sightings) -> Indices:
     """Number the objects from 0, and say which one each sighting is of."""
+    # For each sighting, its object so far: the sighting that each view has of that object.
     groups = [{view: sighting} for sighting, view in enumerate(seen.view_ids.tolist())]
     for first, second in _links(seen).T.tolist():
         small, large = sorted((groups[first], groups[second]), key=len)
@@ -137,7 +145,7 @@ def _links(seen: _Sightings) -> Indices:
     agreement = _box_iou(seen, first, second)
     if seen.masks:
         # The boxes of a slanted object's two halves say little, so their masks decide.
-        ahead = (seen.frames[second] - seen.frames[first]) * _OUTWARD
+        ahead = (seen.view_boxes[second] - seen.view_boxes[first]) * _OUTWARD
         on_seam = (seen.cut_sides[first] & (ahead > 0)).any(axis=1)
         on_seam &= (seen.cut_sides[second] & (ahead < 0)).any(axis=1)
         for pair in np.flatnonzero(on_seam):
@@ -148,7 +156,7 @@ def _links(seen: _Sightings) -> Indices:
 
 
 def _box_iou(seen: _Sightings, first: Indices, second: Indices) -> Floats:
-    shared = intersect(seen.frames[first], seen.frames[second])
+    shared = intersect(seen.view_boxes[first], seen.view_boxes[second])
     return _iou(intersect(seen.boxes[first], shared), intersect(seen.boxes[second], shared))
 
 
@@ -159,10 +167,10 @@ def _iou(one: Floats, other: Floats) -> Floats:
 
 
 def _mask_iou(seen: _Sightings, pair: Indices) -> float:
-    (region,) = intersect(seen.frames[pair[:1]], seen.frames[pair[1:]])
+    (region,) = intersect(seen.view_boxes[pair[:1]], seen.view_boxes[pair[1:]])
     crops = []
     for sighting in pair:
-        x1, y1, x2, y2 = (region - seen.frames[sighting, [0, 1, 0, 1]]).astype(int)
+        x1, y1, x2, y2 = (region - seen.view_boxes[sighting, [0, 1, 0, 1]]).astype(int)
         crops.append(seen.masks[sighting].to_numpy()[y1:y2, x1:x2])
     either = np.count_nonzero(crops[0] | crops[1])
     return np.count_nonzero(crops[0] & crops[1]) / max(int(either), 1)
@@ -176,6 +184,7 @@ def _fuse_boxes(seen: _Sightings, groups: Indices, count: int) -> tuple[Floats, 
     """
     is_whole = seen.view_ids == 0
     outward = seen.boxes * _OUTWARD
+    # How far out each side lies: by any tile, by the tiles that did not cut it, by the whole view.
     pieces, ends, overview = np.full((3, count, 4), -np.inf, np.float32)
     np.maximum.at(pieces, groups[~is_whole], outward[~is_whole])
     np.maximum.at(ends, groups[~is_whole], np.where(seen.cut_sides, -np.inf, outward)[~is_whole])
@@ -204,8 +213,8 @@ def _is_covered(boxes: Floats, class_ids: Indices, is_tiled: Flags, is_doubtful:
     part, host = np.hstack([pairs, pairs[::-1]])
     part_area, host_area = area(boxes[part]), area(boxes[host])
     is_inside = _lies_inside(boxes[part], boxes[host]) & (host_area > part_area)
-    is_echo = ~is_tiled[part] & ~is_doubtful[host] & (host_area > _ECHO_AREA * part_area)
-    return np.bincount(part[is_inside | is_echo], minlength=len(boxes)) > 0
+    is_duplicate = ~is_tiled[part] & ~is_doubtful[host] & (host_area > _DUPLICATE_AREA * part_area)
+    return np.bincount(part[is_inside | is_duplicate], minlength=len(boxes)) > 0
 
 
 def _is_misread(seen: _Sightings) -> Flags:
@@ -228,7 +237,7 @@ def _fuse_mask(seen: _Sightings, members: Indices, whole: Result) -> Mask:
     """The best complete sighting's mask, or without any, the union of all of them."""
     complete = members[seen.is_complete[members]]
     parts = [
-        (seen.masks[sighting], int(seen.frames[sighting, 0]), int(seen.frames[sighting, 1]))
+        (seen.masks[sighting], int(seen.view_boxes[sighting, 0]), int(seen.view_boxes[sighting, 1]))
         for sighting in (complete[:1] if complete.size else members)
     ]
     return Mask.join(parts, width=whole.width, height=whole.height)

@@ -10,6 +10,8 @@ Floats: TypeAlias = NDArray[np.float32]
 Indices: TypeAlias = NDArray[np.int64]
 
 _DENSE_COUNT = 128  # So few boxes are quickest compared directly.
+# A cut that leaves more than this share on one side gains little, and might recur without end.
+_LARGEST_HALF = 0.8
 
 
 def overlapping_pairs(boxes: Floats, class_ids: Indices) -> Indices:
@@ -33,7 +35,7 @@ def _neighbourhoods(boxes: Floats, members: Indices) -> Iterator[Indices]:
             line = np.median(low + high) / 2
             splits.append((members[low < line], members[high > line]))
         halves = min(splits, key=lambda split: max(map(len, split)))
-        if max(map(len, halves)) < 0.8 * len(members):
+        if max(map(len, halves)) < _LARGEST_HALF * len(members):
             for half in halves:
                 yield from _neighbourhoods(boxes, half)
             return

@@ -9,7 +9,9 @@ from objdet.images import Pixels
 from objdet.results import Result
 from objdet.tiling.merge import View, merge_views
 
-_OVERLAP = 0.2  # The least share of a tile that its neighbour sees too.
+# The least share of a tile that its neighbour sees too. An object up to that size is whole in some
+# tile, at the cost of about half as many tiles again.
+_OVERLAP = 0.2
 
 
 def plan_views(width: int, height: int, tile: int) -> Sequence[View]:

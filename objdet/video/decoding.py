@@ -18,7 +18,8 @@ _LONGEST_HOLE = 600  # Seconds. A longer jump in the timestamps is a join of two
 # These containers' readers skip damage with no sign but the bytes passed over.
 _SKIPPING_FORMATS = ("avi", "flv", "matroska,webm")
 _PACKET_OVERHEAD = 128  # More bytes than lie between two of their packets in a whole file.
-_STEADY_FRAMES = 10
+_STEADY_FRAMES = 10  # So many in a row at the stated rate show that the rate is fixed.
+_BEAT_SLACK = 0.01  # The share of an interval by which rounding moves a timestamp.
 
 
 class Decoded(NamedTuple):
@@ -167,7 +168,7 @@ class Decoder:
         """The frames lost in `step` seconds, in which `missed` packets gave no frame."""
         intervals = step / self._interval
         would_fit = max(0, round(intervals) - 1)
-        is_on_beat = abs(intervals - round(intervals)) < 0.01
+        is_on_beat = abs(intervals - round(intervals)) < _BEAT_SLACK
         was_steady = self._steady_frames >= _STEADY_FRAMES
         self._steady_frames = self._steady_frames + 1 if is_on_beat and not would_fit else 0
         # A pause is no loss in a video of variable rate, so it counts only with a sign of damage.

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -79,6 +80,22 @@ def test_options_reach_the_model(run, model):
     )
     assert len(expected) > 0
     assert json.loads(out) == expected.to_dict()
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("nut=0.99,0=0.01,2=0.01", {"nut": 0.99, "bolt": 0.01, "washer": 0.01}),
+        ("washer=0.9,0.01", {"bolt": 0.01, "nut": 0.01, "washer": 0.9}),
+    ],
+)
+def test_thresholds_for_classes_and_merging_reach_the_model(run, model, typed, meant):
+    options = f"--min-score {typed} --merge-classes --precision fp32"
+    _, out, _ = run(f"predict photos/a.jpg -m {model} {options}")
+    predict = partial(tiny_model().predict, "photos/a.jpg")
+    expected = predict(min_score=meant, merge_classes=True)
+    assert json.loads(out)["detections"] == expected.to_dict()["detections"]
+    assert predict(merge_classes=True) != expected != predict(min_score=meant)
 
 
 def test_a_class_named_by_a_digit_is_a_name(run, model):
@@ -161,8 +178,13 @@ def test_video(run, loads):
         ("predikt photos", "predict"),
         ("predict gone.jpg", "gone.jpg: no such file"),
         ("predict photos --model detr_resnet5", "detr_resnet50"),
-        ("predict photos --min-score 1.5", "between 0 and 1"),
-        ("predict photos --min-score nan", "between 0 and 1"),
+        ("predict photos --min-score 1.5", "from 0 to 1"),
+        ("predict photos --min-score dog=2", "from 0 to 1"),
+        ("predict photos --iou-threshold 2", "--iou-threshold must be a number from 0 to 1"),
+        ("predict photos --min-score dog", "CLASS=NUMBER"),
+        ("predict photos --min-score 0,5", "two thresholds"),
+        ("predict photos --polygons --output r.csv", "polygons are for"),
+        ("predict photos --min-score nan", "from 0 to 1"),
         ("predict photos --batch-size 0", "--batch-size"),
         ("predict photos --min_score 0.5", "--min-score"),
         ("predict photos --weights gone.pth", "gone.pth"),
@@ -199,7 +221,12 @@ def test_bad_input_gets_one_line_before_any_model_is_loaded(run, loads, line, me
 
 @pytest.mark.parametrize(
     ("option", "message"),
-    [("--classes unicorn", "nearest"), ("--device cuda:99", "cuda"), ("--precision fp8", "fp8")],
+    [
+        ("--classes unicorn", "nearest"),
+        ("--min-score unicorn=0.5", "nearest"),
+        ("--device cuda:99", "cuda"),
+        ("--precision fp8", "fp8"),
+    ],
 )
 def test_what_the_model_refuses_gets_one_line(run, model, option, message):
     status, out, err = run(f"predict photos --model {model} {option} --output r.jsonl")

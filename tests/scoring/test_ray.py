@@ -22,7 +22,8 @@ pytest.importorskip("ray.data")
 ray = pytest.importorskip("ray")
 psutil = pytest.importorskip("psutil")
 
-OPTIONS = {"batch_size": 1, "max_detections": 3}
+PREDICTING = {"max_detections": 3, "min_score": {"nut": 0.1}, "merge_classes": True}
+OPTIONS = {"batch_size": 1, **PREDICTING}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -116,6 +117,14 @@ def test_the_command_line_joins_a_cluster(tmp_path):
     assert [json.loads(row)["image"] for row in done.stdout.splitlines()] == ["a.png", "b.png"]
 
 
+def test_the_predictor_takes_thresholds_for_classes_and_merges_them(tmp_path):
+    photo = make_photos(tmp_path, "a.png") / "a.png"
+    options = {"min_score": {"bolt": 0.9, "nut": 0.01}, "merge_classes": True}
+    row = json.loads(RayPredictor(tiny_model(), **options)({"path": [photo]})["row"][0])
+    assert row == tiny_model().predict(photo, **options).to_dict()
+    assert row != tiny_model().predict(photo).to_dict()
+
+
 def test_the_predictor_fits_map_batches(tmp_path):
     photo = make_photos(tmp_path, "a.png") / "a.png"
     paths = [str(photo), str(tmp_path / "gone.jpg")]
@@ -128,9 +137,7 @@ def test_the_predictor_fits_map_batches(tmp_path):
     )
     records = sorted(scored.take_all(), key=lambda record: record["path"])
     found, missing = (json.loads(record["row"]) for record in records)
-    assert summarised([found]) == summarised(
-        [tiny_model().predict(photo, max_detections=3).to_dict()]
-    )
+    assert summarised([found]) == summarised([tiny_model().predict(photo, **PREDICTING).to_dict()])
     assert (missing["image"], "error" in missing, records[0]["camera"]) == (paths[1], True, 7)
 
     predictor = RayPredictor(model, column="image", **OPTIONS)

@@ -9,6 +9,7 @@ import pytest
 
 import objdet
 from objdet import ObjdetError, score_folder
+from objdet.runtime.target import Target
 from testkit.scoring_support import (
     StandIn,
     in_child,
@@ -194,6 +195,8 @@ def test_a_full_disk_is_an_error_that_resumes(photos, tmp_path, name):
         (StandIn(fingerprint="another"), {}, r"another model \(stand_in\)"),
         (StandIn(precision="bf16"), {}, "precision=fp32, not bf16"),
         (StandIn(), {"min_score": 0.6}, "min_score=0.3, not 0.6"),
+        (StandIn(), {"min_score": {"dog": 0.6}}, r"class_min_scores=None, not .*dog.*0\.6"),
+        (StandIn(), {"merge_classes": True}, "merge_classes"),
         (StandIn(), {"iou_threshold": 0.1}, "iou_threshold"),
         (StandIn(), {"max_detections": 3}, "max_detections"),
         (StandIn(), {"classes": ["dog"]}, "classes"),
@@ -215,6 +218,54 @@ def test_other_settings_are_refused_until_overwrite(photos, output, model, optio
 def test_the_same_settings_in_other_words_resume(photos, output):
     score_folder(StandIn(), photos, output, classes=["dog", "cat"])
     assert score_folder(StandIn(), photos, output, classes=["0,1"], min_score=0.3).resumed == 5
+    assert score_folder(StandIn(), photos, output, classes=[0, 1], min_score={0: 0.3}).resumed == 5
+
+
+def test_a_run_with_thresholds_for_classes_resumes_only_with_those(photos, output):
+    score_folder(StandIn(), photos, output, min_score={"dog": 0.6}, merge_classes=True)
+    assert score_folder(StandIn(), photos, output, min_score={1: 0.6}, merge_classes=True).resumed
+    for min_score in ({"dog": 0.7}, {"cat": 0.6}, 0.6, None):
+        with pytest.raises(ObjdetError, match="min_score"):
+            score_folder(StandIn(), photos, output, min_score=min_score, merge_classes=True)
+
+
+def test_an_int8_run_resumes_only_with_the_same_calibration_images(photos, output, tmp_path):
+    def model(folder):
+        return StandIn(precision="int8", requested=Target(precision="int8", calibration=folder))
+
+    score_folder(model(photos / "day1"), photos, output)
+    copy = shutil.copytree(photos / "day1", tmp_path / "copy")
+    assert score_folder(model(copy), photos, output).resumed == 5
+    for other in (photos / "day2", make_photos(copy, "new.jpg")):
+        with pytest.raises(ObjdetError, match="other calibration images"):
+            score_folder(model(other), photos, output)
+
+    # As the first release wrote it.
+    record = json.loads((path := output.with_name("results.jsonl.run.json")).read_text())
+    for name in ("calibration", "auto_precision", "class_min_scores", "merge_classes"):
+        del record["settings"][name]
+    path.write_text(json.dumps(record))
+    assert score_folder(model(photos / "day1"), photos, output).resumed == 5
+
+
+@posix_only
+def test_a_piped_image_is_drawn_and_never_taken_for_an_earlier_one(photos, output):
+    def run(content):
+        reader, writer = os.pipe()
+        os.write(writer, content)
+        os.close(writer)
+        try:
+            return score_folder(StandIn(), f"/dev/fd/{reader}", output, draw=output.parent / "d")
+        finally:
+            os.close(reader)
+
+    assert [failure.error for failure in run(b"").failures] == ["the file is empty"]
+    for name in ("a.jpg", "day2/a.jpg"):
+        summary = run((photos / name).read_bytes())
+        assert (summary.scored, summary.failures) == (1, ())
+        (drawing,) = output.parent.glob("d/*.jpg")
+        brightness = [objdet.read_image(path)[30:].mean() for path in (drawing, photos / name)]
+        assert brightness[0] == pytest.approx(brightness[1], abs=15)
 
 
 @pytest.mark.parametrize(

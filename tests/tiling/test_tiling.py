@@ -1,8 +1,11 @@
 import numpy as np
 import pytest
+import torch
 from PIL import Image, ImageDraw
+from torchvision.ops import box_iou
 
-from objdet import Mask, ObjdetError, Result
+from objdet import Frame, Mask, ObjdetError, Result, read_image
+from objdet.tiling.merge import without_rival_classes
 from objdet.tiling.overlaps import overlapping_pairs
 from objdet.tiling.plan import plan_views, predict_tiled
 from testkit.seeded_models import PHOTOS, tiny_model
@@ -125,7 +128,7 @@ def test_an_empty_image_gives_an_empty_result():
 @pytest.mark.parametrize("tile", [0, -640, 8, 64.5, "640", True])
 def test_a_senseless_tile_is_refused(tile):
     with pytest.raises(ObjdetError, match="tile must be"):
-        predict_tiled(scene([]), tile, perfect_model(), source=None)
+        tiny_model().predict(scene([]), tile=tile)
 
 
 def test_overlapping_pairs_equal_comparing_all_against_all():
@@ -136,6 +139,36 @@ def test_overlapping_pairs_equal_comparing_all_against_all():
     meets = (boxes[:, None, :2] < boxes[None, :, 2:]).all(axis=2)
     expected = np.triu(meets & meets.T & (classes[:, None] == classes), 1).nonzero()
     assert np.array_equal(overlapping_pairs(boxes.astype(np.float32), classes), expected)
+
+
+def test_only_a_box_that_is_kept_removes_one_of_another_class():
+    boxes = [(0, 0, 10, 10), (2, 0, 12, 10), (4, 0, 14, 10), (0, 0, 10, 9)]
+    result = Result(boxes, [0.9, 0.8, 0.7, 0.6], [0, 1, 2, 0], labels="abc", width=20, height=20)
+    assert without_rival_classes(result, 0.5) == result[[0, 2, 3]]
+    assert without_rival_classes(result[:0], 0.5) == result[:0]
+
+
+def test_tiles_merge_classes():
+    def rivals(result):
+        boxes = torch.tensor(result.boxes)
+        differ = result.class_ids[:, None] != result.class_ids
+        return ((box_iou(boxes, boxes).numpy() > 0.3) & differ).sum()
+
+    model, photo = tiny_model(masks=False), PHOTOS["landscape.jpg"]
+    options = {"tile": 256, "iou_threshold": 0.3, "min_score": 0.05}
+    assert rivals(model.predict(photo, **options)) > 0
+    merged = model.predict(photo, merge_classes=True, **options)
+    assert len(merged) > 0 == rivals(merged)
+
+
+def test_tiles_keep_each_classs_threshold_and_a_frames_place():
+    model, frame = tiny_model(masks=False), Frame(4, 0.5, read_image(PHOTOS["landscape.jpg"]))
+    before = model.predict(frame, tile=256)
+    ((label, _),) = before.counts.most_common(1)
+    bar = float(np.median([found.score for found in before if found.label == label]))
+    after = model.predict(frame, tile=256, min_score={label: bar})
+    assert min(found.score for found in after if found.label == label) > bar
+    assert (after.frame, after.time) == (4, 0.5)
 
 
 def test_tiles_through_a_model():

@@ -102,6 +102,30 @@ def test_a_written_video_keeps_the_rate_times_and_colours(tmp_path, rate, stride
         assert container.streams.video[0].average_rate == rate / stride
 
 
+@pytest.mark.parametrize("fps", [25, 29.97, Fraction(30000, 1001), np.float32(0.5)])
+def test_arrays_are_written_at_a_given_rate(tmp_path, fps):
+    with VideoWriter(tmp_path / "a.mp4", fps=fps) as writer:
+        for picture in (UPRIGHT, UPRIGHT / 255, UPRIGHT[..., ::-1], UPRIGHT[..., 0]):
+            writer.write(picture)
+    frames = list(read_frames(tmp_path / "a.mp4"))
+    assert [frame.time for frame in frames] == pytest.approx(np.arange(4) / float(fps), abs=1e-4)
+    assert np.abs(frames[1].pixels[8, 36].astype(int) - UPRIGHT[8, 36]).max() < 6
+
+
+@pytest.mark.parametrize(
+    "rate", [{}, {"fps": 0}, {"fps": float("nan")}, {"fps": "25"}, {"fps": 25, "like": "a.mp4"}]
+)
+def test_a_writer_needs_one_sound_rate(tmp_path, rate):
+    with pytest.raises(ObjdetError, match="fps"):
+        VideoWriter(tmp_path / "b.mp4", **rate)
+
+
+def test_predict_many_takes_a_videos_path(tmp_path):
+    results = list(tiny_model().predict_many(save_clip(tmp_path / "a.MP4", [UPRIGHT] * 3)))
+    assert [(result.frame, result.time) for result in results] == [(0, 0), (1, 0.1), (2, 0.2)]
+    assert len(results[2].crops()) == len(results[2]) > 0
+
+
 def test_uneven_frame_times_and_odd_sides_survive(tmp_path):
     source = save_clip(tmp_path / "a.mkv", greys(5), stamps=[0, 1, 2, 7, 9])
     with VideoWriter(tmp_path / "b.mp4", like=source) as writer:
