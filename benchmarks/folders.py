@@ -1,4 +1,4 @@
-"""Folder scoring: its rate, its memory, and how listing, resuming, outputs and eval scale.
+"""Folder scoring: its rate, its memory, and how listing, resuming and outputs scale.
 
     python -m benchmarks.folders PHOTOS [--model detr_resnet50] [--only rate memory ...]
 
@@ -7,7 +7,6 @@ seeded one, and the rest replay a fixed result, so that the network hides nothin
 """
 
 import argparse
-import json
 import os
 import resource
 import sys
@@ -153,35 +152,8 @@ def outputs(work, photos, model_name):
     table(("Images, 7 masks each", "Output", "Seconds", "Peak MB", "File MB"), *rows)
 
 
-def evaluate(folder, annotations, masks):
-    objdet.evaluate(Replay(100, masks=masks), folder, annotations)
-
-
-def evaluation(work, photos, model_name):
-    rng = np.random.default_rng(0)
-    truths = Replay(100, masks=True).result.to_coco(0)
-    pairs = zip(coco.CATEGORY_IDS, coco.LABELS, strict=True)
-    categories = [{"id": id_, "name": name} for id_, name in pairs]
-    rows = []
-    for count in (5_000, 50_000):
-        folder, path = names(work / str(count), count), work / f"{count}.json"
-        keys = find_sources(folder).keys
-        images = [{"id": id_, "file_name": key} for id_, key in enumerate(keys)]
-        annotations = [
-            truths[pick] | {"image_id": id_}
-            for id_ in range(count)
-            for pick in rng.integers(100, size=7)
-        ]
-        dataset = {"images": images, "categories": categories, "annotations": annotations}
-        path.write_text(json.dumps(dataset))
-        for masks in (False, True):
-            kind = "Box and mask" if masks else "Box"
-            rows.append((f"{count:,}", kind, *alone(evaluate, folder, path, masks)))
-    table(("Images, 100 detections each", "AP", "Seconds", "Peak MB"), *rows)
-
-
 def main():
-    parts = {part.__name__: part for part in (rate, memory, listing, outputs, evaluation)}
+    parts = {part.__name__: part for part in (rate, memory, listing, outputs)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("photos", type=Path)
     parser.add_argument("--model", default=DEFAULT_MODEL)

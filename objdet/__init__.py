@@ -11,7 +11,8 @@ from objdet.errors import CheckpointError, DownloadError, ImageError, ObjdetErro
 if TYPE_CHECKING:
     from objdet import export as export
     from objdet.detector import Detector, load
-    from objdet.evaluation.evaluate import AveragePrecision, Evaluation, evaluate
+    from objdet.evaluation.average_precision import AveragePrecision
+    from objdet.evaluation.evaluate import Evaluation, evaluate
     from objdet.images import Frame, ImageSource, count_pages, read_image, read_pages
     from objdet.results import Box, Detection, Result
     from objdet.results.masks import Mask, Rle
@@ -56,7 +57,8 @@ __all__ = [
 # Names are imported on first use, so that `import objdet` does not wait for torch.
 _MODULES = {
     "detector": ("Detector", "load"),
-    "evaluation.evaluate": ("AveragePrecision", "Evaluation", "evaluate"),
+    "evaluation.average_precision": ("AveragePrecision",),
+    "evaluation.evaluate": ("Evaluation", "evaluate"),
     "images": ("Frame", "ImageSource", "count_pages", "read_image", "read_pages"),
     "results": ("Box", "Detection", "Result"),
     "results.masks": ("Mask", "Rle"),

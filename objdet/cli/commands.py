@@ -1,5 +1,6 @@
 """The list of commands. Each one names its options, and hands them to the library."""
 
+from collections.abc import Callable
 from typing import Annotated
 
 from typer import Exit, Option, Typer
@@ -11,7 +12,7 @@ from objdet.cli.models import download, inspect, models
 from objdet.cli.options import OnceOnlyCommand
 from objdet.cli.predict import predict
 
-_COMMANDS = {
+_COMMANDS: dict[str, Callable[..., None]] = {
     "predict": predict,
     "eval": evaluate,
     "models": models,

@@ -22,6 +22,7 @@ CSV_COLUMNS = (
     "image", "frame", "time", "width", "height", "class_id", "label", "score",
     "x1", "y1", "x2", "y2", "mask_score", "mask", "error",
 )  # fmt: skip
+_IMAGE_FIELDS: tuple[str, ...] = ("width", "height", "frame", "time")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", "'")
 _ROW_GROUP = 2048  # Images held in memory at once; with masks, that is some tens of megabytes.
 
@@ -63,9 +64,7 @@ def _coco_images(rows: Iterator[Row], earlier: Path) -> tuple[list[dict[str, Any
         if "error" in row:
             errors.append(row)
         else:
-            facts = {
-                name: row[name] for name in ("width", "height", "frame", "time") if name in row
-            }
+            facts = {name: row[name] for name in _IMAGE_FIELDS if name in row}
             images.append({"id": None, "file_name": row["image"], **facts})
     keys = [(image["file_name"], image.get("frame")) for image in images]
     for image, id_ in zip(images, assign_ids(keys, written_ids(earlier)), strict=True):
@@ -94,7 +93,7 @@ def write_csv(path: Path, rows: Rows, labels: Sequence[str]) -> None:
         writer = csv.DictWriter(file, CSV_COLUMNS)
         writer.writeheader()
         for row in rows():
-            image = {name: row.get(name) for name in ("frame", "time", "width", "height")}
+            image = {name: row.get(name) for name in _IMAGE_FIELDS}
             image |= {"image": _as_text(row["image"]), "error": _as_text(row.get("error", ""))}
             lines = [image | _cells(found) for found in row.get("detections", ())]
             writer.writerows(lines or [image])
