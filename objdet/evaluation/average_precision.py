@@ -1,16 +1,18 @@
-"""COCO's average precision, from faster-coco-eval, one class at a time."""
+"""COCO's average precision, from matched detections."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TypeAlias
 
 import numpy as np
-from faster_coco_eval import COCO, COCOeval_faster  # type: ignore[import-untyped]
 from numpy.typing import NDArray
 
-# IoU thresholds x recall steps x (all, small, medium, large); NaN where there is nothing to find.
-Curves = NDArray[np.float64]
+from objdet.evaluation.matching import IOU_THRESHOLDS, SIZE_RANGES, Cases, in_case
+
+RECALLS = np.linspace(0, 1, 101)
+
+# Precision, as sizes x IoU thresholds x recalls; NaN for a size with nothing to find.
+Curves: TypeAlias = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
@@ -26,44 +28,26 @@ class AveragePrecision:
     per_class: Mapping[str, float]
 
 
-def class_curves(
-    kind: Literal["bbox", "segm"],
-    truths: list[dict[str, Any]],
-    detections: list[dict[str, Any]],
-    sizes: Sequence[tuple[int, int]],
-) -> Curves:
-    """One class's precision curves. `image_id` indexes `sizes`, and every detection counts.
-
-    Classes do not affect each other, so only one class's records need to exist at a time.
-    """
-    used = sorted({record["image_id"] for record in (*truths, *detections)})
-    images = [{"id": id_, "width": sizes[id_][0], "height": sizes[id_][1]} for id_ in used]
-
-    def dataset(records: list[dict[str, Any]]) -> COCO:
-        # Ids start at 1: to the evaluator, a match with annotation 0 is no match.
-        for number, record in enumerate(records, start=1):
-            record.update(id=number, category_id=1)
-        made = COCO()
-        made.dataset = {"images": images, "categories": [{"id": 1}], "annotations": records}
-        made.createIndex()
-        return made
-
-    evaluator = COCOeval_faster(dataset(truths), dataset(detections), kind, rle_iou_max_workers=1)
-    # The model has applied its own cap. COCO's 100 would count what it found beyond as missed.
-    per_image = Counter(record["image_id"] for record in detections)
-    evaluator.params.maxDets = [max(per_image.values(), default=1)]
-    evaluator.evaluate()
-    evaluator.accumulate()
-    precision = np.asarray(evaluator.eval["precision"])[:, :, 0, :, 0]
-    return np.where(precision < 0, np.nan, precision)
+def precision_curves(hits: Cases, counted: Cases, wanted: Cases) -> Curves:
+    """One class's curves, from its detections by falling score, and its objects."""
+    curves = np.full((len(SIZE_RANGES), len(IOU_THRESHOLDS), len(RECALLS)), np.nan)
+    for size in range(len(SIZE_RANGES)):
+        if not (objects := np.count_nonzero(in_case(wanted, size))):
+            continue
+        for threshold in range(len(IOU_THRESHOLDS)):
+            is_hit = in_case(hits, size, threshold)[in_case(counted, size, threshold)]
+            ranks = np.flatnonzero(is_hit) + 1
+            found = np.arange(1, len(ranks) + 1)
+            # The best precision at this recall or a higher one, and 0 beyond the last hit.
+            best = np.append(np.maximum.accumulate((found / ranks)[::-1])[::-1], 0)
+            curves[size, threshold] = best[np.searchsorted(found / objects, RECALLS)]
+    return curves
 
 
 def average(curves: Mapping[str, Curves]) -> AveragePrecision:
-    stacked = 100 * np.stack(list(curves.values()))
-    overall = stacked[..., 0]
+    overall, *by_size = 100 * np.stack(list(curves.values()), axis=1)
     small, medium, large = (
-        None if np.isnan(of_size).all() else float(np.nanmean(of_size))
-        for of_size in np.moveaxis(stacked, -1, 0)[1:]
+        None if np.isnan(of_size).all() else float(np.nanmean(of_size)) for of_size in by_size
     )
     return AveragePrecision(
         ap=float(overall.mean()),

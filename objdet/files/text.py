@@ -1,4 +1,4 @@
-"""Text and JSON files as people save them: with a byte-order mark, CRLF and blank lines."""
+"""Text files of each kind as people save them: with a byte-order mark, CRLF and blank lines."""
 
 import json
 from collections.abc import Iterator
@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 from objdet.errors import ObjdetError
 
@@ -32,6 +33,27 @@ def read_json(path: str | PathLike[str]) -> Any:
             raise
         except (ValueError, RecursionError) as error:
             raise ObjdetError(f"{path} is not valid JSON: {error}") from error
+
+
+def read_yaml(path: str | PathLike[str]) -> Any:
+    """Lists, dicts and strings only, so that a name such as `no` or `007` stays as written."""
+    import yaml
+
+    with _reading(path):
+        try:
+            return yaml.load(Path(path).read_bytes(), yaml.BaseLoader)
+        except (yaml.YAMLError, RecursionError) as error:
+            raise ObjdetError(
+                f"{path} is not valid YAML: {' '.join(str(error).split())}"
+            ) from error
+
+
+def read_xml(path: str | PathLike[str]) -> ElementTree.Element:
+    with _reading(path):
+        try:
+            return ElementTree.fromstring(Path(path).read_bytes().lstrip())
+        except (ElementTree.ParseError, ValueError, LookupError) as error:
+            raise ObjdetError(f"{path} is not valid XML: {error}") from error
 
 
 def _without_nulls(text: str) -> str:

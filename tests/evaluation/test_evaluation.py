@@ -60,20 +60,28 @@ def measure(tmp_path):
 
 
 def random_case(seed, folder, rescores):
-    """Objects of all sizes, some of them crowds, and detections near them with many tied scores."""
+    """Objects of all sizes, some of them crowds, and detections near them with many tied scores.
+
+    With an odd seed, boxes lie on a coarse grid, so that overlaps tie and fall on thresholds.
+    """
     rng = np.random.default_rng(seed)
     ids = rng.permutation(12).tolist()
-    make_photos(folder, *(f"{id_}.png" for id_ in ids), size=(2, 2))
+    make_photos(folder, *(f"{id_}.bmp" for id_ in ids), size=(WIDTH, HEIGHT))
     annotations, results = [], {}
     for id_ in ids:
         corners = rng.uniform(0, 60, (8, 2))
         boxes = np.hstack([corners, corners + rng.uniform(8, 115, (8, 1))])
+        if seed % 2:
+            corners = rng.integers(0, 2, (8, 2)) * 8.0
+            boxes = np.hstack([corners, corners + rng.choice([24, 32, 40, 96, 104], (8, 1))])
         classes = rng.integers(0, 2, 8)
         for box, class_id in list(zip(boxes, classes.tolist(), strict=True))[: rng.integers(0, 8)]:
             crowd = {"iscrowd": int(rng.random() < 0.15), "id": len(annotations) + 1}
             annotations.append(annotation(id_, class_id + 1, box) | crowd)
         guesses = np.abs(boxes + rng.normal(0, 2, boxes.shape)).round(1)
-        results[f"{id_}.png"] = Result(
+        if seed % 2:
+            guesses = boxes + rng.integers(0, 2, boxes.shape) * 4
+        results[f"{id_}.bmp"] = Result(
             guesses,
             np.sort(rng.random(8).round(1))[::-1],
             classes,
@@ -83,7 +91,7 @@ def random_case(seed, folder, rescores):
             masks=[box_mask(tuple(box), WIDTH, HEIGHT) for box in guesses],
             mask_scores=rng.random(8) if rescores else None,
         )
-    images = [{"id": i, "file_name": f"{i}.png", "width": WIDTH, "height": HEIGHT} for i in ids]
+    images = [{"id": i, "file_name": f"{i}.bmp", "width": WIDTH, "height": HEIGHT} for i in ids]
     categories = [{"id": 1, "name": "cat"}, {"id": 2, "name": "dog"}]
     return {"images": images, "categories": categories, "annotations": annotations}, results
 
@@ -112,7 +120,7 @@ def reference(dataset, results, kind):
 
 
 @pytest.mark.parametrize("rescores", [False, True])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(6))
 def test_every_figure_equals_pycocotools(tmp_path, measure, seed, rescores):
     dataset, results = random_case(seed, tmp_path, rescores)
     evaluation = measure(Replay(results=results), dataset)
@@ -177,8 +185,8 @@ def test_there_is_no_mask_ap_without_masks_on_both_sides(dataset, measure):
         ("images", {"id": 1}, never_loaded, "image id 1 is listed twice"),
         ("annotations", {"bbox": [1, 2]}, never_loaded, r"annotations\.0\.bbox"),
         ("annotations", {"category_id": 9}, never_loaded, "unlisted category id 9"),
-        ("images", {"width": 48, "height": 64}, StandIn(), "EXIF orientation"),
-        ("images", {"width": 640}, StandIn(), "at another size"),
+        ("images", {"width": 48, "height": 64}, never_loaded, "EXIF orientation"),
+        ("images", {"width": 640}, never_loaded, "at another size"),
         ("categories", {"name": "fox"}, StandIn(), r"\(fox\).*\(cat, dog\)"),
         ("annotations", {"segmentation": {"size": [48, 64], "counts": [5]}}, StandIn(), "cover"),
     ],
@@ -223,7 +231,7 @@ def test_shapes_in_other_units_are_refused(dataset, measure, change, message, ha
     for image in [] if has_sizes else dataset["images"]:
         del image["width"], image["height"]
     with pytest.raises(ObjdetError, match=message):
-        measure(never_loaded if has_sizes else StandIn(), dataset)
+        measure(never_loaded, dataset)
 
 
 def test_boxes_given_by_their_centres_are_refused(dataset, measure):
