@@ -139,8 +139,8 @@ def test_a_last_box_layer_is_not_rounded(name, backend):
     weights[f"{layer}.weight"] = torch.zeros_like(weights[f"{layer}.weight"])
     weights[f"{layer}.bias"] = torch.full_like(weights[f"{layer}.bias"], 0.251)
     if "rcnn" in name:
-        weights["body.deltas.weight"] = torch.zeros_like(weights["body.deltas.weight"])
-        weights["body.deltas.bias"] = torch.zeros_like(weights["body.deltas.bias"])
+        weights["rpn.head.deltas.weight"] = torch.zeros_like(weights["rpn.head.deltas.weight"])
+        weights["rpn.head.deltas.bias"] = torch.zeros_like(weights["rpn.head.deltas.bias"])
     exact, fast = (
         Detector(replace(parts, weights=weights), target).predict(PHOTO)
         for target in (Target("cpu", "fp32", "torch"), Target("cpu", "auto", backend))
