@@ -5,6 +5,7 @@ import warnings
 import torch
 
 import objdet
+from benchmarks import ultralytics_peer
 from objdet.runtime.openvino import import_quietly
 from objdet.zoo.manifest import find_model
 
@@ -17,6 +18,8 @@ def min_score_of(name):
 
 
 def ours(name, weights, **options):
+    if ultralytics_peer.is_yolo(name):
+        name, weights = weights, None
     model = objdet.load(name, weights=weights, **options)
 
     def run(photos):
@@ -30,6 +33,8 @@ def ours(name, weights, **options):
 
 def peer(name, weights, device="cpu", exported=False):
     """The original framework in eager fp32 or, if `exported`, with its network in OpenVINO."""
+    if ultralytics_peer.is_yolo(name):
+        return ultralytics_peer.peer(weights, device, exported)
     entry = find_model(name)
     if entry.origin == "torchvision":
         return _torchvision(name, weights, device, exported)

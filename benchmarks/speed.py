@@ -54,6 +54,8 @@ def measure(job):
         return time.perf_counter() - started, len(found)
 
     first, *later = (timed(SAMPLES / "landscape.jpg")[0] for _ in range(3))
+    for photo in job["warm_up"]:
+        run([photo])
     times, counts = zip(*map(timed, job["photos"]), strict=True)
     return {
         "ms": 1000 * sum(times) / len(times),
@@ -85,8 +87,10 @@ def compare(model, contenders, photos, options):
     """Each contender's median figures, and the range of its times."""
     from benchmarks.weights import weights_for
 
-    weights = weights_for(model, options.work)
+    weights = weights_for(model, options.work, photos)
     job = {"model": model, "weights": weights, "photos": photos, "calibration": options.calibration}
+    others = [photo for photo in sorted(options.photos.glob("*.jpg")) if photo not in photos]
+    job["warm_up"] = others[: options.warm_up]
     rounds = [
         {name: in_child({**job, "contender": name}) for name in contenders}
         for _ in range(options.rounds)
@@ -103,6 +107,7 @@ def main():
     parser.add_argument("models", nargs="*", default=HEADLINE)
     parser.add_argument("--photos", type=Path, default=SAMPLES)
     parser.add_argument("--count", type=int, default=6, help="how many of the photos to time")
+    parser.add_argument("--warm-up", type=int, default=0, help="how many others to run first")
     parser.add_argument("--calibration", type=Path, default=SAMPLES)
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--rounds", type=int, default=3)
@@ -125,7 +130,7 @@ def main():
             base = next(iter(figures.values()))["ms"]
             for name, row in figures.items():
                 print(
-                    f"| {model} | {name} | {row['ms']:.0f} | {row['range'][0]:.0f} to "
+                    f"| {model} | {name} | {row['ms']:.1f} | {row['range'][0]:.0f} to "
                     f"{row['range'][1]:.0f} | {base / row['ms']:.2f}x | {row['found']:.0f} | "
                     f"{row['load']:.2f} | {row['first']:.2f}x | {row['MB']:.0f} |",
                     flush=True,

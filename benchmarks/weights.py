@@ -7,16 +7,23 @@ from pathlib import Path
 
 import torch
 
+from benchmarks import ultralytics_peer
 from objdet.results import coco
 from objdet.zoo.manifest import find_model
 from testkit.reference.seeded import seeded_state_dict
 from testkit.seeded_models import PHOTOS, REFERENCE
 
 
-def weights_for(name, folder):
+def weights_for(name, folder, photos=None):
     """A file or folder to pass as `weights=`, made once; None for the published weights."""
     if name == "detr_resnet50":
         return None
+    if ultralytics_peer.is_yolo(name):
+        path = Path(folder, f"{name}.pt")
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            ultralytics_peer.save_seeded(name, path, photos or list(PHOTOS.values()))
+        return path
     entry = find_model(name)
     path = Path(folder, name if entry.spec is None else f"{name}.pth")
     if path.exists():

@@ -81,7 +81,7 @@ class Detector:
         settings = choose_settings(self.thresholds, self.labels, options)
         if tile is not None:
             return self._tiled(image, settings, self.pipeline.engine.batch_size)
-        return self.pipeline.start([self.pipeline.read(image)], settings)()[0]
+        return self.pipeline.start([self.pipeline.read(image, settings)], settings)()[0]
 
     def predict_many(
         self,

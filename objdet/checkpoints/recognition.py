@@ -11,7 +11,8 @@ from objdet.errors import CheckpointError
 # Patterns for the start of a key. The first that any key matches decides.
 _OTHER_FILES = {
     r"conv1_w$|res2_0_branch": "a Caffe2 (Detectron 1) file",
-    r"(model\.)?\d+\.(cv\d|conv|m)\.": "an Ultralytics YOLO model",
+    r"(model\.)?\d+\.(cv\d|conv|m)\.": "the bare state dict of an Ultralytics YOLO model, without "
+    "the layers that its best.pt records",
     r"transformer\.(en|de)coder\.": "a DETR in its original repository's layout",
     r"(fc|classifier(\.\d+)?|head(\.fc)?)\.weight$|stem\.|layer1\.": "an image classifier or a "
     "bare backbone, with no detection head",

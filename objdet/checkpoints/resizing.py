@@ -1,7 +1,7 @@
 """What `image_size` does to a spec."""
 
 from objdet.options import whole_number
-from objdet.specs import Fit, ModelSpec, Stretch, Within
+from objdet.specs import Fit, Letterbox, ModelSpec, Stretch, Within
 
 # A backbone's last stage has a stride of 32. Above the largest, one image's maps take many GB.
 SMALLEST_SIDE, LARGEST_SIDE = 32, 8192
@@ -15,11 +15,14 @@ def check_image_size(image_size: object) -> int | None:
 
 
 def with_image_size(spec: ModelSpec, side: int) -> ModelSpec:
-    """Set the side of a square input, or else the shorter side. Anchors keep their pixel sizes."""
+    """Set the side of a square input, the longer of a letterbox, or else the shorter side.
+
+    Anchors keep their pixel sizes.
+    """
     old = spec.preprocess.size
-    new: Stretch | Fit | Within
-    if isinstance(old, Stretch | Within):
-        scale = side / min(old.height, old.width)
+    new: Stretch | Fit | Within | Letterbox
+    if isinstance(old, Stretch | Within | Letterbox):
+        scale = side / (max if isinstance(old, Letterbox) else min)(old.height, old.width)
         new = old.replace(height=round(old.height * scale), width=round(old.width * scale))
     else:
         # Only a Detectron2 config can turn resizing off.

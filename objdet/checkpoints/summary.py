@@ -6,6 +6,7 @@ from objdet.checkpoints.parts import ModelParts
 from objdet.checkpoints.recipe import Sources
 from objdet.specs import (
     Anchors,
+    Letterbox,
     Preprocess,
     Stretch,
     Within,
@@ -59,6 +60,8 @@ def _size(preprocess: Preprocess) -> str:
         words = "the image's own"
     elif isinstance(size, Stretch):
         words = f"stretched to {size.width} x {size.height}"
+    elif isinstance(size, Letterbox):
+        words = f"letterboxed within {size.width} x {size.height}"
     elif isinstance(size, Within):
         words = f"fitted within {size.width} x {size.height}"
     else:

@@ -39,18 +39,26 @@ class _Graph(nn.Module):
     def forward(self, image: Tensor) -> dict[str, Tensor]:
         height, width, _ = image.shape
         step, limits = self.spec.preprocess.pad_to, self.thresholds
-        right, below = ((side + step - 1) // step * step - side for side in (width, height))
-        batch = F.pad(self.normalise(image)[None], (0, 0, 0, right, 0, below))
+        extra_x, extra_y = ((side + step - 1) // step * step - side for side in (width, height))
+        left = top = 0
+        if isinstance(rule := self.spec.preprocess.size, specs.Letterbox):
+            left, top = extra_x // 2, extra_y // 2
+            margins = 0, 0, left, extra_x - left, top, extra_y - top
+            batch = self.normalise(F.pad(image, margins, value=rule.fill))[None]
+        else:
+            batch = F.pad(self.normalise(image)[None], (0, 0, 0, extra_x, 0, extra_y))
+        corner = torch.stack([torch.full((), side, dtype=torch.float32) for side in (left, top)])
         size = torch.stack([torch.full((), side, dtype=torch.float32) for side in (width, height)])
         request = Request(
             size[None],
             torch.full((self.spec.classes,), limits.min_score),
             torch.tensor(limits.eval_min_score),
             torch.tensor(limits.iou_threshold),
+            validation=limits.validation,
         )
         output = self.network(batch, request, limits.max_detections, self.ops)
 
-        boxes = torch.minimum(output.boxes.clamp(min=0), size.repeat(2))
+        boxes = torch.minimum((output.boxes - corner.repeat(2)).clamp(min=0), size.repeat(2))
         keep = output.scores[0] > limits.min_score
         if self.spec.drop_empty:
             keep = keep & (boxes[0, :, 2:] > boxes[0, :, :2]).all(1)
@@ -108,7 +116,7 @@ def _metadata(parts: ModelParts, thresholds: specs.Thresholds) -> dict[str, str]
         "name": parts.name,
         "labels": parts.labels,
         "resize": spec.preprocess.model_dump(include={"size", "filter"}),
-        "thresholds": thresholds.model_dump(exclude={"eval_min_score"}),
+        "thresholds": thresholds.model_dump(exclude={"eval_min_score", "validation"}),
     }
     if layout := spec.network.mask_layout:
         fields["masks"] = layout._asdict()

@@ -14,6 +14,7 @@ from objdet.models.retinanet import RetinaNet
 from objdet.models.ssd import SSD
 from objdet.models.transformers import Transformers
 from objdet.models.yolact import Yolact
+from objdet.models.yolo import Yolo
 from objdet.models.yolov2 import YoloV2
 
 _BUILDERS: dict[type[specs.Family], Callable[[Any, specs.ModelSpec], Network]] = {
@@ -23,6 +24,7 @@ _BUILDERS: dict[type[specs.Family], Callable[[Any, specs.ModelSpec], Network]] =
     specs.SSD: SSD,
     specs.Transformers: Transformers,
     specs.Yolact: Yolact,
+    specs.Yolo: Yolo,
     specs.YoloV2: YoloV2,
 }
 

@@ -1,5 +1,6 @@
 """What goes into a network's forward, and what comes out."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,10 +11,13 @@ from torch import Tensor, nn
 
 from objdet.ops import Ops
 from objdet.ops.candidates import Candidates
+from objdet.ops.resize import Placement
 from objdet.results.masks import Mask
 from objdet.specs import ModelSpec
 
 Floats = NDArray[np.float32]
+# Windows grow in steps, since a backend prepares its kernels anew for every shape.
+_WINDOW_STEP = 8
 
 
 class Request(NamedTuple):
@@ -28,6 +32,7 @@ class Request(NamedTuple):
     eval_min_score: Tensor
     iou_threshold: Tensor
     merge_classes: Tensor | None = None
+    validation: bool = False
 
     def suppress(self, found: Candidates, limit: int, ops: Ops, fast: bool = False) -> Candidates:
         """NMS, as this call asks for it."""
@@ -80,14 +85,31 @@ class Network(nn.Module):
     def decode(self, heads: Any, request: Request, limit: int, ops: Ops) -> Output:
         raise NotImplementedError
 
-    def place_mask(self, grid: Floats, box: Floats, width: int, height: int) -> Mask:
-        """One of the output's masks on the photo, given its box there before clipping."""
+    def place_mask(self, grid: Floats, box: Floats, placement: Placement) -> Mask | None:
+        """One of the output's masks on the photo, given its box there before clipping.
+
+        None drops the detection.
+        """
         raise NotImplementedError
 
 
 def max_of(*activations: Tensor) -> Tensor:
     """The greatest value, to which NaN and overflow both propagate."""
     return torch.stack([values.max().float() for values in activations]).max()
+
+
+def window_around(
+    low: float, high: float, reach: int, side: int, multiple: int = 1
+) -> tuple[int, int]:
+    """Along one axis of `side` cells, a span that holds all within `reach` of `low` to `high`.
+
+    It starts and stops at a `multiple`, which `side` is too.
+    """
+    first = max(0, math.floor(min(low, side)) - reach) // multiple * multiple
+    needed = max(1, math.floor(min(high, side)) + 1 + reach - first)
+    length = min(side, needed + -needed % math.lcm(_WINDOW_STEP, multiple))
+    first = min(first, side - length)
+    return first, first + length
 
 
 def whole_image_mask(

@@ -10,14 +10,14 @@ from torch import Tensor, nn
 
 from objdet import specs
 from objdet.models.base import Network, Output, Request, max_of
+from objdet.models.dense import select_best_class
 from objdet.nn.backbones import build_backbone
 from objdet.nn.layers import Conv, Layer, LayerNorm, Linear, nchw, nhwc
 from objdet.nn.stages import Stage
 from objdet.nn.transformer import Block, sine_positions
 from objdet.ops import Ops
 from objdet.ops.boxes import corners_around
-from objdet.ops.candidates import EMPTY, Candidates, TopK, gather_rows
-from objdet.ops.select import no_threshold
+from objdet.ops.candidates import Candidates, TopK, gather_rows
 
 
 class Body(Stage):
@@ -114,17 +114,8 @@ class Detr(Network):
 
     def decode(self, heads: QueryHeads, request: Request, limit: int, ops: Ops) -> Output:
         scores = heads.logits.softmax(-1)[..., : self.classes]
-        return decode_queries(
-            heads, best_class_per_query(scores, request, ops), request, limit, ops
-        )
-
-
-def best_class_per_query(scores: Tensor, request: Request, ops: Ops) -> TopK:
-    """The queries whose likeliest class passes its threshold."""
-    scores, classes = scores.max(-1)
-    scores = scores.where(scores > request.min_scores[classes], EMPTY)
-    top = ops.select(scores[..., None], no_threshold(scores), scores.shape[1])
-    return top._replace(classes=classes.gather(1, top.indices))
+        top = select_best_class(scores, request.min_scores, scores.shape[1], ops)
+        return decode_queries(heads, top, request, limit, ops)
 
 
 def decode_queries(heads: QueryHeads, top: TopK, request: Request, limit: int, ops: Ops) -> Output:

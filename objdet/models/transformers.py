@@ -12,11 +12,12 @@ from torch import Tensor
 from objdet import specs
 from objdet.errors import CheckpointError, ObjdetError, first_line, import_extra
 from objdet.models.base import Floats, Network, Output, Request, whole_image_mask
-from objdet.models.detr import QueryHeads, best_class_per_query, decode_queries
+from objdet.models.dense import select_best_class
+from objdet.models.detr import QueryHeads, decode_queries
 from objdet.nn.foreign import adapt
 from objdet.nn.layers import nchw
 from objdet.ops import Ops
-from objdet.ops.resize import padded_size, resized_size
+from objdet.ops.resize import Placement, padded_size, resized_size
 from objdet.results.masks import Mask
 
 # Large enough for every model to have as many cells as it has queries.
@@ -99,13 +100,15 @@ class Transformers(Network):
 
     def decode(self, heads: QueryHeads, request: Request, limit: int, ops: Ops) -> Output:
         if self.spec.activation == "softmax":
-            top = best_class_per_query(heads.logits.softmax(-1)[..., self.outputs], request, ops)
+            scores = heads.logits.softmax(-1)[..., self.outputs]
+            top = select_best_class(scores, request.min_scores, scores.shape[1], ops)
         else:
             scores = heads.logits[..., self.outputs].sigmoid()
             top = ops.select(scores, request.min_scores, max(limit, scores.shape[1]))
         return decode_queries(heads, top, request, limit, ops)
 
-    def place_mask(self, grid: Floats, box: Floats, width: int, height: int) -> Mask:
+    def place_mask(self, grid: Floats, box: Floats, placement: Placement) -> Mask:
+        height, width = placement.photo
         inside = grid.astype(np.float32) > 0
         columns, rows = (np.flatnonzero(inside.any(axis)).tolist() or [0] for axis in (0, 1))
         cells = columns[0], rows[0], columns[-1], rows[-1]

@@ -12,7 +12,15 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from objdet import specs
-from objdet.models.base import Floats, Network, Output, Request, max_of, whole_image_mask
+from objdet.models.base import (
+    Floats,
+    Network,
+    Output,
+    Request,
+    max_of,
+    whole_image_mask,
+    window_around,
+)
 from objdet.models.dense import DenseDecoder
 from objdet.nn.backbones import build_backbone
 from objdet.nn.fpn import FPN
@@ -22,12 +30,11 @@ from objdet.nn.stages import Stage
 from objdet.ops import Ops
 from objdet.ops.anchors import AnchorGrid, Grid
 from objdet.ops.candidates import EMPTY, Candidates
+from objdet.ops.resize import Placement
 from objdet.results.masks import Mask
 
 # A prototype depends on cells of the finest level up to this far away.
 _PROTOTYPE_REACH = 4
-# Windows grow in steps, since a backend prepares its kernels anew for every shape.
-_WINDOW_STEP = 8
 
 
 class BodyMaps(NamedTuple):
@@ -162,7 +169,8 @@ class Yolact(Network):
             masks[..., down, across] = assemble(window, rows[..., down], columns[..., across])
         return masks
 
-    def place_mask(self, grid: Floats, box: Floats, width: int, height: int) -> Mask:
+    def place_mask(self, grid: Floats, box: Floats, placement: Placement) -> Mask:
+        height, width = placement.photo
         corners = box / (width, height, width, height) * (grid.shape[::-1] * 2)
         cells = (corners + np.array([-1, -1, 1, 1])).clip(0, max(grid.shape)).astype(int).tolist()
         return whole_image_mask(grid, cells, width, height, 0.5)
@@ -171,9 +179,5 @@ class Yolact(Network):
 def _window(covered: Tensor) -> tuple[int, int]:
     """Along one axis, the cells of the finest level that the covered prototypes depend on."""
     used = covered.flatten(0, 1).any(0).nonzero()
-    side = covered.shape[-1] // 2
-    first = max(0, int(used[0]) // 2 - _PROTOTYPE_REACH)
-    needed = int(used[-1]) // 2 + 1 + _PROTOTYPE_REACH - first
-    length = min(side, needed + -needed % _WINDOW_STEP)
-    first = min(first, side - length)
-    return first, first + length
+    low, high = int(used[0]) // 2, int(used[-1]) // 2
+    return window_around(low, high, _PROTOTYPE_REACH, covered.shape[-1] // 2)

@@ -1,9 +1,11 @@
 """A head's values for each anchor, which may be computed at only the few that are selected."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -11,6 +13,9 @@ from objdet.nn.layers import Conv, nchw, nhwc
 from objdet.ops.activations import add_and_activate
 from objdet.ops.anchors import Grid
 from objdet.ops.candidates import EMPTY, Candidates, TopK, gather_rows
+
+Indices = NDArray[np.int64]
+_FEWEST_ROWS = 16
 
 
 class PerAnchor(Protocol):
@@ -34,35 +39,38 @@ class Computed(NamedTuple):
 
 
 class Deferred(NamedTuple):
-    """A tower's output on NHWC `maps`, of which nothing has been computed yet."""
+    """Each level's tower on its NHWC map, of which nothing has been computed yet."""
 
-    tower: "Tower"
+    towers: Sequence[Any]
     maps: Sequence[Tensor]
     grid: Grid
 
     def dense(self) -> Tensor:
-        return by_anchor([self.tower(level) for level in self.maps], self.tower.fields)
+        outputs = [tower(level) for tower, level in zip(self.towers, self.maps, strict=True)]
+        return by_anchor(outputs, self.towers[0].fields)
 
     def at(self, top: TopK | Candidates, static: bool) -> Tensor:
         if static:
             return Computed(self.dense()).at(top, static)
-        fields = self.tower.fields
-        values = top.scores.new_zeros(*top.indices.shape, fields)
-        for features, level in zip(self.maps, self.grid.levels, strict=True):
-            cells = level.rows * level.columns
-            local = top.indices - level.first_anchor
-            here = (local >= 0) & (local < cells * level.per_cell) & (top.scores > EMPTY)
-            image, slot = here.nonzero(as_tuple=True)
-            if len(image):
-                anchor = local[image, slot]
-                needed, row = (image * cells + anchor // level.per_cell).unique(return_inverse=True)
-                outputs = self.tower.at_cells(features, needed).unflatten(1, (-1, fields))
-                values[image, slot] = outputs[row, anchor % level.per_cell].float()
-        return values
+        # The bookkeeping is on few numbers, where NumPy is several times faster than torch.
+        filled = np.flatnonzero((top.scores > EMPTY).cpu().numpy())
+        images, anchors = filled // top.scores.shape[1], top.indices.cpu().numpy().ravel()[filled]
+        fields = self.towers[0].fields
+        values = top.scores.new_zeros(top.scores.numel(), fields)
+        for tower, features, level in zip(self.towers, self.maps, self.grid.levels, strict=True):
+            count = level.rows * level.columns
+            cells, places = np.divmod(anchors - level.first_anchor, level.per_cell)
+            (here,) = ((cells >= 0) & (cells < count)).nonzero()
+            if len(here):
+                needed, rows = np.unique(images[here] * count + cells[here], return_inverse=True)
+                outputs = tower.at_cells(features, needed).view(-1, fields)
+                chosen = _on(values, rows * level.per_cell + places[here])
+                values[_on(values, filled[here])] = outputs.index_select(0, chosen).float()
+        return values.view(*top.scores.shape, fields)
 
 
 class Tower(nn.Module):
-    """A chain of 3 x 3 convolutions, shared by all levels, that ends in `fields` per anchor."""
+    """A chain of 1 x 1 and 3 x 3 convolutions that keep the size, ending in `fields` per anchor."""
 
     def __init__(self, convs: Sequence[nn.Module], output: Conv, fields: int) -> None:
         super().__init__()
@@ -77,29 +85,62 @@ class Tower(nn.Module):
         return nhwc(self.output(self.convs(nchw(features))))
 
     def defer(self, maps: Sequence[Tensor], grid: Grid) -> Deferred:
-        return Deferred(self, maps, grid)
+        """For a tower that all levels share."""
+        return Deferred([self] * len(maps), maps, grid)
 
-    def at_cells(self, features: Tensor, cells: Tensor) -> Tensor:
-        """The chain's output at flat `cells`, computing only what lies in their receptive field."""
+    def at_cells(self, features: Tensor, cells: Indices) -> Tensor:
+        """The output at flat `cells`, computing only what lies in their receptive field.
+
+        It may have more rows than there are cells.
+        """
         _, height, width, channels = features.shape
-        step = torch.arange(-1, 2, device=cells.device)
-        plan = []
-        for _ in self.chain:
-            rows = (cells // width % height)[:, None, None] + step[:, None]
-            columns = (cells % width)[:, None, None] + step
-            inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
-            neighbours = cells[:, None, None] + step[:, None] * width + step
-            cells, place = neighbours[inside].unique(return_inverse=True)
-            # Taps outside the map read the zero row that is appended below.
-            plan.append(torch.full_like(neighbours, len(cells)).masked_scatter_(inside, place))
+        plan: list[tuple[Indices, Indices] | None] = []
+        for conv in reversed(self.chain):
+            if conv.weight.shape[2] == 1:
+                plan.append(None)
+                continue
+            taps, outside = _neighbours(_in_steps(cells), height, width)
+            # The first convolution reads the map itself, and later ones a list of cells.
+            if conv is not self.chain[0]:
+                cells, taps = np.unique(taps, return_inverse=True)
+            plan.append((taps, outside))
 
-        x = features.reshape(-1, channels).index_select(0, cells)
-        for conv, taps in zip(self.chain, reversed(plan), strict=True):
-            x = F.pad(x.to(conv.weight.dtype), (0, 0, 0, 1))
-            patches = x.index_select(0, taps.flatten()).view(len(taps), -1)
-            x = F.linear(patches, nhwc(conv.weight).flatten(1), conv.bias)
+        x = features.reshape(-1, channels)
+        if plan[-1] is None:
+            x = x.index_select(0, _on(x, _in_steps(cells)))
+        for conv, step in zip(self.chain, reversed(plan), strict=True):
+            if step is not None:
+                taps, outside = step
+                x = x.index_select(0, _on(x, taps))
+                if len(outside):
+                    x.index_fill_(0, _on(x, outside), 0)
+            weight = nhwc(conv.weight).flatten(1)
+            x = F.linear(x.view(-1, weight.shape[1]).to(weight.dtype), weight, conv.bias)
             x = add_and_activate(x, None, conv.activation)
         return x
+
+
+def _neighbours(cells: Indices, height: int, width: int) -> tuple[Indices, Indices]:
+    """The nine cells around each, in a row, and which of those are outside the map.
+
+    One that is outside is given as the cell itself.
+    """
+    down, across = np.divmod(np.arange(9), 3)
+    rows = (cells // width % height)[:, None] + (down - 1)
+    columns = (cells % width)[:, None] + (across - 1)
+    inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
+    taps = cells[:, None] + ((down - 1) * width + across - 1) * inside
+    return taps.ravel(), np.flatnonzero(~inside)
+
+
+def _in_steps(cells: Indices) -> Indices:
+    """With the last repeated up to a round count, since oneDNN compiles for each count it sees."""
+    step = max(_FEWEST_ROWS, 1 << max(0, len(cells).bit_length() - 3))
+    return np.concatenate([cells, cells[-1:].repeat(-len(cells) % step)])
+
+
+def _on(like: Tensor, indices: Indices) -> Tensor:
+    return torch.from_numpy(indices).to(like.device)
 
 
 def by_anchor(maps: Sequence[Tensor], fields: int) -> Tensor:

@@ -17,13 +17,14 @@ class Stage(nn.Module):
     It maps tensors to a tuple of tensors, or to `named_outputs`: a named tuple whose fields each
     hold one map for every level. Maps are NHWC on both sides. `input_shapes` has -1 for each size
     that varies. Only a `quantisable` stage may run in int8, and only a `replayable` one as a CUDA
-    graph.
+    graph. One that `has_few_shapes` is worth compiling for each.
     """
 
     input_shapes: Sequence[Sequence[int]] = [(-1, -1, -1, 3)]
     named_outputs: ClassVar[Any] = None
     quantisable = True
     replayable = True
+    has_few_shapes = False
     # The magnitude that its layers reach on noise, if a run has already shown it.
     largest_activation: float | None = None
 

@@ -16,28 +16,23 @@ MAX_LOG_GROWTH = math.log(1000 / 16)
 def decode(
     top: TopK, deltas: Tensor, references: Grid | Tensor, coder: BoxCoder, sizes: Tensor
 ) -> Candidates:
-    """Apply [batch, slots, 4] `deltas` to the anchors, or the [batch, rows, 4] boxes, in `top`.
+    """Apply [batch, slots, fields] `deltas` to `top`'s anchors, or [batch, rows, 4] boxes.
 
     Deltas are dx, dy, dw, dh, as in R-CNN (Girshick et al., 2014); boxes are x1, y1, x2, y2.
 
     `sizes` is [batch, 2], each image's width and height without padding. A slot whose box is too
     small or not finite is emptied.
     """
-    fields = zip(deltas.float().unbind(-1), coder.scale, coder.shift, strict=True)
-    deltas = torch.stack([delta * scale + shift for delta, scale, shift in fields], dim=-1)
-    offset, log_growth = deltas[..., :2], deltas[..., 2:]
     if isinstance(references, Grid):
         centre, size, stride = anchors_at(references, top.indices)
     else:
         corners = gather_rows(references, top.indices)
         stride = size = corners[..., 2:] - corners[..., :2]
         centre = corners[..., :2] + 0.5 * size
-
-    centre = centre + (offset.sigmoid() * stride if coder.centre == "cell" else offset * size)
-    if coder.cap != "none":
-        least = -MAX_LOG_GROWTH if coder.cap == "both" else None
-        log_growth = log_growth.clamp(least, MAX_LOG_GROWTH)
-    boxes = corners_around(centre, size * log_growth.exp())
+    if coder.distance_bins:
+        boxes = _from_distances(deltas.float(), centre, stride, coder.distance_bins)
+    else:
+        boxes = _from_deltas(deltas.float(), centre, size, stride, coder)
 
     usable = boxes.isfinite().all(-1)
     if coder.clip:
@@ -46,6 +41,27 @@ def decode(
         usable = usable & (boxes[..., 2:] - boxes[..., :2] > coder.min_side).all(-1)
     scores = top.scores.masked_fill(~usable, EMPTY)
     return Candidates(scores, top.indices, top.classes, boxes.masked_fill(~usable[..., None], 0))
+
+
+def _from_deltas(
+    deltas: Tensor, centre: Tensor, size: Tensor, stride: Tensor, coder: BoxCoder
+) -> Tensor:
+    fields = zip(deltas.unbind(-1), coder.scale, coder.shift, strict=True)
+    deltas = torch.stack([delta * scale + shift for delta, scale, shift in fields], dim=-1)
+    offset, log_growth = deltas[..., :2], deltas[..., 2:]
+    centre = centre + (offset.sigmoid() * stride if coder.centre == "cell" else offset * size)
+    if coder.cap != "none":
+        least = -MAX_LOG_GROWTH if coder.cap == "both" else None
+        log_growth = log_growth.clamp(least, MAX_LOG_GROWTH)
+    return corners_around(centre, size * log_growth.exp())
+
+
+def _from_distances(values: Tensor, centre: Tensor, stride: Tensor, bins: int) -> Tensor:
+    """With several bins, as in Li et al., 2020, "Generalized Focal Loss"."""
+    if bins > 1:
+        shares = values.unflatten(-1, (4, bins)).softmax(-1)
+        values = (shares * torch.arange(bins, device=values.device)).sum(-1)
+    return torch.cat([centre - values[..., :2] * stride, centre + values[..., 2:] * stride], dim=-1)
 
 
 def corners_around(centre: Tensor, size: Tensor) -> Tensor:

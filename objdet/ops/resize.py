@@ -1,6 +1,7 @@
 """Resizing exactly as each origin does. Images are [height, width, 3] tensors."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,9 +10,38 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from objdet.ops.taps import two_taps
-from objdet.specs import Fit, Preprocess, Stretch, Within
+from objdet.specs import Fit, Letterbox, Preprocess, Stretch, Within
 
 Size = tuple[int, int]
+
+
+class Placement(NamedTuple):
+    """Where a `photo` lies in the network's input, the `canvas`: resized to `size`, at `corner`.
+
+    Each is vertical first: height and width, or top and left.
+    """
+
+    photo: Size
+    size: Size
+    canvas: Size
+    corner: Size = (0, 0)
+
+
+def place(spec: Preprocess, height: int, width: int, validation: bool = False) -> Placement:
+    if not isinstance(spec.size, Letterbox):
+        size = resized_size(spec, height, width)
+        return Placement((height, width), size, padded_size(spec, size))
+    step = spec.pad_to
+    box = [side + -side % step for side in (spec.size.height, spec.size.width)]
+    scale = min(box[0] / height, box[1] / width)
+
+    def along(side: int, most: int) -> tuple[int, int, int]:
+        size = max(1, min(math.ceil(side * scale), most) if validation else round(side * scale))
+        canvas = step * math.ceil(size / step + (0.5 if validation else 0))
+        return size, canvas, (canvas - size) // 2
+
+    size, canvas, corner = zip(along(height, box[0]), along(width, box[1]), strict=True)
+    return Placement((height, width), size, canvas, corner)
 
 
 def resized_size(spec: Preprocess, height: int, width: int) -> Size:
@@ -20,6 +50,8 @@ def resized_size(spec: Preprocess, height: int, width: int) -> Size:
         return height, width
     if isinstance(spec.size, Stretch):
         return spec.size.height, spec.size.width
+    if isinstance(spec.size, Letterbox):
+        return place(spec, height, width).size
     if isinstance(spec.size, Within):
         scale = min(spec.size.height / height, spec.size.width / width)
         return max(1, int(height * scale)), max(1, int(width * scale))
@@ -93,19 +125,40 @@ def _two_taps(image: Tensor, size: Size, integers: bool) -> Tensor:
 
 
 class Normaliser(torch.nn.Module):
-    """Puts a resized image in the network's channel order and scale."""
+    """Puts a resized image in the network's channel order and scale.
+
+    `statistics` has a row each for the mean, the deviation and the value of padding.
+    """
 
     statistics: Tensor
 
     def __init__(self, spec: Preprocess) -> None:
         super().__init__()
         self.flip = spec.channels == "bgr"
-        statistics = torch.tensor([spec.mean, spec.std], dtype=torch.float32, device="cpu")
-        self.register_buffer("statistics", statistics)
+        self.keeps_values = spec.mean == (0, 0, 0) and spec.std == (1, 1, 1)
+        mean, std = torch.tensor([spec.mean, spec.std], dtype=torch.float32, device="cpu")
+        padding = (spec.size.fill - mean) / std if isinstance(spec.size, Letterbox) else 0 * mean
+        self.register_buffer("statistics", torch.stack([mean, std, padding]))
 
     def forward(self, image: Tensor, out: Tensor | None = None) -> Tensor:
         # Whole rows vectorise, where triples would not.
-        mean, std = self.statistics.repeat(1, image.shape[1])
         lines = (image.flip(-1) if self.flip else image).flatten(1)
         lines = lines.float() if out is None else out.flatten(1).copy_(lines)
-        return lines.sub_(mean).div_(std).view_as(image)
+        if not self.keeps_values:
+            mean, std = self.statistics[:2].repeat(1, image.shape[1])
+            lines = lines.sub_(mean).div_(std)
+        return lines.view_as(image)
+
+    def pad(self, canvas: Tensor, placement: Placement) -> Tensor:
+        """Fill a [height, width, 3] canvas around the image's place, and return that place."""
+        (top, left), (height, width) = placement.corner, placement.size
+        beside = canvas[top : top + height]
+        for part in (
+            canvas[:top],
+            canvas[top + height :],
+            beside[:, :left],
+            beside[:, left + width :],
+        ):
+            if part.numel():
+                part.flatten(1).copy_(self.statistics[2].repeat(part.shape[1]))
+        return beside[:, left : left + width]

@@ -13,19 +13,26 @@ from numpy.typing import NDArray
 
 Edges: TypeAlias = NDArray[np.int64]
 Extent: TypeAlias = tuple[float, float, float, float]
+Window: TypeAlias = tuple[int, int, int, int]  # Left, top, right and bottom, in whole pixels.
 
 NO_EDGES: Edges = np.zeros(0, np.int64)
 _MAX_DIGITS = 12  # Of five bits each, in an int64.
 
 
 def from_grid(
-    grid: NDArray[np.float32], extent: Extent, threshold: float, width: int, height: int
+    grid: NDArray[np.float32],
+    extent: Extent,
+    threshold: float,
+    width: int,
+    height: int,
+    window: Window | None = None,
 ) -> Edges:
     """Where `grid`, stretched bilinearly over `extent`, reaches `threshold` at pixel centres.
 
     Down one column of pixels the value is linear between the grid's rows, so the crossings are
-    solved for, and the pixels between them are never computed.
+    solved for, and the pixels between them are never computed. Only those in `window` count.
     """
+    left, top, right, bottom = window or (0, 0, width, height)
     x1, y1, x2, y2 = extent
     if not (grid.size and 0 < x2 - x1 < math.inf and 0 < y2 - y1 < math.inf):
         return NO_EDGES
@@ -33,8 +40,8 @@ def from_grid(
     step_x, step_y = (x2 - x1) / columns, (y2 - y1) / rows
     # Cell (0, 0) of the zero-padded grid lies on this pixel's centre.
     origin_x, origin_y = x1 - step_x / 2 - 0.5, y1 - step_y / 2 - 0.5
-    left = max(math.ceil(origin_x), 0)
-    right = min(math.ceil(origin_x + (columns + 1) * step_x), width)
+    left = max(math.ceil(origin_x), left)
+    right = min(math.ceil(origin_x + (columns + 1) * step_x), right)
     if left >= right:
         return NO_EDGES
 
@@ -55,7 +62,7 @@ def from_grid(
     y = (row + fraction) * step_y + origin_y
     # A pixel exactly on a crossing is inside, whether the run starts or stops there.
     y[1::2] = np.nextafter(y[1::2], math.inf)
-    y = np.minimum(np.maximum(np.ceil(y), 0), height)
+    y = np.minimum(np.maximum(np.ceil(y), top), bottom)
     return _tidy((column + left) * height + y.astype(np.int64))
 
 

@@ -11,16 +11,20 @@ from torch import Tensor
 
 from objdet.models.base import Network, Output, Request
 from objdet.ops import Ops
-from objdet.ops.resize import Normaliser, Size, padded_size, resize, resized_size
+from objdet.ops.resize import Normaliser, Placement, Size, place, resize
 from objdet.options import Settings
-from objdet.specs import Preprocess
+from objdet.specs import Preprocess, Thresholds
 
 
 class Input(NamedTuple):
-    """An image on the host, resized already or not, and the size that it must have."""
+    """An image on the host, resized already or not, and where it goes in the network's input."""
 
     pixels: Tensor
-    size: Size
+    placement: Placement
+
+    @property
+    def size(self) -> Size:
+        return self.placement.size
 
 
 def pack(settings: Settings, sizes: Sequence[Size]) -> Tensor:
@@ -46,6 +50,7 @@ class Engine:
     batch_size = 1
     asynchronous = False
     path: str | None = None
+    input_dtype = torch.float32
 
     def __init__(self, network: Network, spec: Preprocess, device: torch.device) -> None:
         self.network, self.spec, self.device = network, spec, device
@@ -58,10 +63,10 @@ class Engine:
         """Whether a batch that is not full should run image by image."""
         return False
 
-    def prepare(self, pixels: NDArray[np.uint8]) -> Input:
+    def prepare(self, pixels: NDArray[np.uint8], validation: bool = False) -> Input:
         """The part of pre-processing that a worker thread can do."""
-        size = resized_size(self.spec, *pixels.shape[:2])
-        return Input(resize(as_tensor(pixels), size, self.spec), size)
+        placement = place(self.spec, pixels.shape[0], pixels.shape[1], validation)
+        return Input(resize(as_tensor(pixels), placement.size, self.spec), placement)
 
     def submit(self, inputs: Sequence[Input], settings: Settings) -> Callable[[], Output]:
         with self.exclusive():
@@ -70,8 +75,7 @@ class Engine:
 
     def run(self, inputs: Sequence[Input], settings: Settings) -> Output:
         packed = pack(settings, [image.size for image in inputs]).to(self.device)
-        limit = settings.thresholds.max_detections
-        return self.forward(self.collate(inputs), packed, limit, self.ops)
+        return self.forward(self.collate(inputs), packed, settings.thresholds, self.ops)
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
@@ -82,17 +86,17 @@ class Engine:
     def collate(self, inputs: Sequence[Input], out: Tensor | None = None) -> Tensor:
         """Resize, normalise and pad images of one padded size into an NHWC batch."""
         if out is None:
-            shape = (len(inputs), *padded_size(self.spec, inputs[0].size), 3)
-            out = torch.empty(shape, dtype=torch.float32, device=self.device)
-        for slot, (pixels, (height, width)) in zip(out, inputs, strict=True):
-            if slot.shape[:2] != (height, width):
-                slot.zero_()
-            resized = resize(pixels, (height, width), self.spec).to(self.device)
-            self.normalise(resized, slot[:height, :width])
+            shape = (len(inputs), *inputs[0].placement.canvas, 3)
+            out = torch.empty(shape, dtype=self.input_dtype, device=self.device)
+        for canvas, (pixels, placement) in zip(out, inputs, strict=True):
+            resized = resize(pixels, placement.size, self.spec).to(self.device)
+            self.normalise(resized, self.normalise.pad(canvas, placement))
         return out
 
-    def forward(self, images: Tensor, packed: Tensor, limit: int, ops: Ops) -> Output:
-        output: Output = self.network(images, unpack(packed, self.network.classes), limit, ops)
+    def forward(self, images: Tensor, packed: Tensor, thresholds: Thresholds, ops: Ops) -> Output:
+        """Of the thresholds, only those that are not in `packed` are read."""
+        request = unpack(packed, self.network.classes)._replace(validation=thresholds.validation)
+        output: Output = self.network(images, request, thresholds.max_detections, ops)
         return output
 
 

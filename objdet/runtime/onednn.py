@@ -82,14 +82,15 @@ def fuse(layer: Affine, dtype: torch.dtype, keep_nan: bool = False) -> Fused:
 
     oneDNN's ReLU turns NaN into 0. With `keep_nan`, PyTorch's follows as a pass of its own.
     """
-    apart = keep_nan and layer.activation == "relu"
+    rule = ACTIVATIONS[layer.activation]
+    apart = rule.onednn_name is None or (keep_nan and layer.activation != "none")
     activation: Activation = "none" if apart else layer.activation
     fused: Fused = (
         _FusedConv(layer, dtype, activation)
         if isinstance(layer, Conv)
         else _fused_linear(layer, dtype, activation)
     )
-    return (lambda x, residual: fused(x, residual).relu_()) if apart else fused
+    return (lambda x, residual: rule.apply(fused(x, residual))) if apart else fused
 
 
 class _Geometry(NamedTuple):
@@ -116,13 +117,13 @@ class _FusedConv:
             residual = self._zero_output(x.shape)
         if residual is None:
             rule = ACTIVATIONS[self.activation]
-            output = ops._convolution_pointwise(
-                *arguments, rule.onednn_name, rule.onednn_scalars, ""
-            )
+            output = ops._convolution_pointwise(*arguments, *rule[1:])
         else:
-            after = None if self.activation == "none" else self.activation
+            after = "relu" if self.activation == "relu" else None
             add_into = ops._convolution_pointwise_.binary
             output = add_into(residual, *arguments, "add", None, after, [], None)
+            if self.activation not in _AFTER_A_SUM:
+                output = ACTIVATIONS[self.activation].apply(output)
         return cast(Tensor, output)
 
     def _is_churning(self, shape: torch.Size) -> bool:
@@ -182,9 +183,7 @@ def _fused_linear(layer: Affine, dtype: torch.dtype, activation: Activation) -> 
 
     def run(x: Tensor, residual: Tensor | None) -> Tensor:
         assert residual is None
-        output: Tensor = ops._linear_pointwise(
-            x, weight, bias, rule.onednn_name, rule.onednn_scalars, ""
-        )
+        output: Tensor = ops._linear_pointwise(x, weight, bias, *rule[1:])
         return output
 
     return run

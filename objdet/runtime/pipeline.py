@@ -18,7 +18,7 @@ from objdet.checkpoints.parts import ModelParts
 from objdet.errors import ImageError, ObjdetError
 from objdet.images import Frame, ImageSource, read_image, source_path
 from objdet.models.base import Output
-from objdet.ops.resize import Size, padded_size
+from objdet.ops.resize import Size
 from objdet.options import Settings
 from objdet.results import Result
 from objdet.runtime.batching import finished, group, in_order, until_failure
@@ -46,8 +46,6 @@ class Photo:
     """
 
     input: Input
-    width: int
-    height: int
     path: str | None
     kept: NDArray[np.uint8] | None
     moment: tuple[int, float] | None
@@ -79,13 +77,12 @@ class Pipeline:
         self.engine = build_engine(parts, target)
         self._fp32_engine: Engine | None = None
 
-    def read(self, source: ImageSource) -> Photo:
+    def read(self, source: ImageSource, settings: Settings) -> Photo:
         pixels, path = own_pixels(source), source_path(source)
-        height, width = pixels.shape[:2]
         with blaming_the_image(path):
-            prepared = self.engine.prepare(pixels)
+            prepared = self.engine.prepare(pixels, settings.thresholds.validation)
         moment = (source.index, source.time) if isinstance(source, Frame) else None
-        return Photo(prepared, width, height, path, None if path else pixels, moment)
+        return Photo(prepared, path, None if path else pixels, moment)
 
     def start(self, photos: Sequence[Photo], settings: Settings) -> Callable[[], list[Result]]:
         """Start photos of one padded size; the function returned waits for their results."""
@@ -116,7 +113,7 @@ class Pipeline:
         failures: list[Exception] = []
         try:
             numbered = enumerate(until_failure(sources, failures))
-            reads = (self._read_soon(reading, *pair) for pair in numbered)
+            reads = (self._read_soon(reading, *pair, settings) for pair in numbered)
             photos = in_order(reads, ahead=2 * readers if asynchronous else readers)
             groups = group(photos, self._shape, batch_size, _WINDOW * batch_size)
             started = self._start_each(groups, settings, batch_size)
@@ -155,11 +152,11 @@ class Pipeline:
                 yield partial(_numbered, positions, finish)
 
     def _read_soon(
-        self, pool: ThreadPoolExecutor, position: int, source: ImageSource
+        self, pool: ThreadPoolExecutor, position: int, source: ImageSource, settings: Settings
     ) -> Future[_Read]:
         def read() -> _Read:
             try:
-                return position, self.read(source)
+                return position, self.read(source, settings)
             except ObjdetError as error:
                 return position, error
 
@@ -170,7 +167,7 @@ class Pipeline:
     def _shape(self, read: _Read) -> Size | None:
         """Extra padding changes detections, so only equal padded sizes share a batch."""
         photo = read[1]
-        return padded_size(self.engine.spec, photo.input.size) if isinstance(photo, Photo) else None
+        return photo.input.placement.canvas if isinstance(photo, Photo) else None
 
     def _engine_in_fp32(self) -> Engine:
         with no_fork(), _BUILDING:
@@ -185,10 +182,10 @@ class Pipeline:
             return self._fp32_engine
 
     def _result(self, output: Output, index: int, photo: Photo, settings: Settings) -> Result:
-        width, height = photo.width, photo.height
-        resized_height, resized_width = photo.input.size
-        scale = np.array([width / resized_width, height / resized_height] * 2, np.float32)
-        placed = output.boxes.numpy()[index] * scale
+        placement = photo.input.placement
+        (height, width), (top, left) = placement.photo, placement.corner
+        scale = np.array([width / placement.size[1], height / placement.size[0]] * 2, np.float32)
+        placed = (output.boxes.numpy()[index] - np.array([left, top] * 2, np.float32)) * scale
         boxes = placed.clip(0, np.array([width, height] * 2, np.float32))
         scores = output.scores.numpy()[index]
         classes = output.classes.numpy()[index]
@@ -199,7 +196,9 @@ class Pipeline:
         masks = mask_scores = None
         if output.masks is not None:
             grids, place = output.masks.numpy()[index], self.engine.network.place_mask
-            masks = [place(grids[slot], placed[slot], width, height) for slot in keep.nonzero()[0]]
+            drawn = [place(grids[slot], placed[slot], placement) for slot in keep.nonzero()[0]]
+            keep[keep.nonzero()] = [mask is not None for mask in drawn]
+            masks = [mask for mask in drawn if mask is not None]
         if output.mask_scores is not None:
             mask_scores = output.mask_scores.numpy()[index][keep]
         result = Result(

@@ -10,9 +10,10 @@ from objdet.specs.family import Family, MaskLayout
 from objdet.specs.model import ModelSpec, Thresholds
 from objdet.specs.one_stage import SSD, RetinaNet, Yolact, YoloV2
 from objdet.specs.parts import FPN, Anchors, BoxCoder
-from objdet.specs.preprocess import Fit, Preprocess, Stretch, Within
+from objdet.specs.preprocess import Fit, Letterbox, Preprocess, Stretch, Within
 from objdet.specs.queries import Detr, Transformers
 from objdet.specs.rcnn import RCNN, RPN, BoxHead, MaskHead, Pooler
+from objdet.specs.yolo import Yolo
 
 __all__ = [
     "FPN",
@@ -29,6 +30,7 @@ __all__ = [
     "Family",
     "Fit",
     "Fraction",
+    "Letterbox",
     "MaskHead",
     "MaskLayout",
     "ModelSpec",
@@ -43,5 +45,6 @@ __all__ = [
     "Transformers",
     "Within",
     "Yolact",
+    "Yolo",
     "YoloV2",
 ]

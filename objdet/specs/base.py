@@ -1,10 +1,13 @@
 """What every spec is made of."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
+Activation = Literal[
+    "none", "relu", "relu6", "leaky_relu", "leaky_relu_0.01", "silu", "hardswish", "mish", "gelu"
+]
 
 
 class Spec(BaseModel):

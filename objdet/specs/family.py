@@ -13,17 +13,13 @@ T = TypeVar("T")
 class MaskLayout(NamedTuple):
     """What a network's mask grids span, and the value from which a pixel is in the mask."""
 
-    spans: Literal["image", "box", "whole_pixel_box"]
+    spans: Literal["image", "box", "whole_pixel_box", "padded_image"]
     threshold: float = 0.5
 
 
 class Family(Spec):
-    """A network's spec. `objdet.models` builds each `family`.
+    """A network's spec. `objdet.models` builds each `family`."""
 
-    Without `uses_nms`, the original keeps overlapping boxes.
-    """
-
-    uses_nms: ClassVar[bool] = True
     exportable: ClassVar[bool] = True
 
     @property
@@ -34,6 +30,11 @@ class Family(Spec):
     @property
     def title(self) -> str:
         return " on ".join([self.name, *(backbone.title for backbone in self._parts(Backbone))])
+
+    @property
+    def uses_nms(self) -> bool:
+        """If not, the original keeps overlapping boxes."""
+        return True
 
     @property
     def anchor_spec(self) -> Anchors | None:

@@ -9,18 +9,22 @@ from objdet.specs.one_stage import SSD, RetinaNet, Yolact, YoloV2
 from objdet.specs.preprocess import Preprocess
 from objdet.specs.queries import Detr, Transformers
 from objdet.specs.rcnn import RCNN
+from objdet.specs.yolo import Yolo
 
 
 class Thresholds(Spec):
     """What a prediction keeps. Scores must exceed `min_score`.
 
-    `eval_min_score` is the origin's own score threshold, at which its AP was measured.
+    `eval_min_score` is the origin's own score threshold, at which its AP was measured. With
+    `validation`, a model is run as its origin's validation runs it, where that differs in more than
+    these numbers.
     """
 
     min_score: Fraction = 0.3
     eval_min_score: Fraction = 0.05
     iou_threshold: Fraction = 0.5
     max_detections: PositiveInt = 100
+    validation: bool = False
 
 
 class ModelSpec(Spec):
@@ -33,7 +37,7 @@ class ModelSpec(Spec):
     """
 
     network: Annotated[
-        RCNN | RetinaNet | SSD | Yolact | YoloV2 | Detr | Transformers,
+        RCNN | RetinaNet | SSD | Yolact | YoloV2 | Yolo | Detr | Transformers,
         Field(discriminator="family"),
     ]
     preprocess: Preprocess

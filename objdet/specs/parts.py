@@ -64,6 +64,9 @@ class BoxCoder(Spec):
     The centre moves by a share of the `reference`'s size, or by a sigmoid within its `cell`. dw and
     dh are capped at ln(62.5) from `above`, on `both` sides, or not at all. Before NMS, boxes are
     clipped to the resized image if `clip`, and dropped unless both sides exceed `min_side`.
+
+    With `distance_bins`, the head gives the distances left, top, right and bottom from the anchor's
+    centre instead, in strides. If it is above 1, each is the mean of a softmax over that many.
     """
 
     scale: tuple[float, float, float, float] = (1.0, 1.0, 1.0, 1.0)
@@ -72,3 +75,4 @@ class BoxCoder(Spec):
     cap: Literal["none", "above", "both"] = "above"
     clip: bool = True
     min_side: float | None = None
+    distance_bins: NonNegativeInt = 0

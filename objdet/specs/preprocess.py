@@ -39,16 +39,30 @@ class Within(Spec):
     width: PositiveInt
 
 
+class Letterbox(Spec):
+    """Scale to fit a box, rounding to the nearest pixel, and centre on the grey level `fill`.
+
+    The box is rounded up to a multiple of `pad_to`. In validation, sides are rounded up instead,
+    and get at least half of `pad_to` as padding.
+    """
+
+    kind: Literal["letterbox"] = "letterbox"
+    height: PositiveInt
+    width: PositiveInt
+    fill: Annotated[int, Field(ge=0, le=255)] = 114
+
+
 class Preprocess(Spec):
     """From an RGB image to the network's input. A `size` of None keeps the image's own.
 
     Of the bilinear filters, `float` and `opencv` (its integer arithmetic) do not antialias, and
     `pillow` and `torch` (on bytes) do; `bicubic` (on bytes) does not. `mean` and `std` are on the
     0-255 scale, in the order of `channels`. Zeros are added right and below, after normalising, to
-    a multiple of `pad_to` and at least to the height and width of `canvas`.
+    a multiple of `pad_to` and at least to the height and width of `canvas`. A `Letterbox` pads
+    its own way.
     """
 
-    size: Annotated[Stretch | Fit | Within, Field(discriminator="kind")] | None
+    size: Annotated[Stretch | Fit | Within | Letterbox, Field(discriminator="kind")] | None
     filter: Literal["float", "opencv", "pillow", "torch", "bicubic"]
     channels: Literal["rgb", "bgr"] = "rgb"
     mean: tuple[float, float, float] = (123.675, 116.28, 103.53)

@@ -18,7 +18,9 @@ class Detr(Family):
     layers: PositiveInt = 6
     queries: PositiveInt = 100
 
-    uses_nms: ClassVar[bool] = False
+    @property
+    def uses_nms(self) -> bool:
+        return False
 
     @property
     def name(self) -> str:
@@ -42,8 +44,11 @@ class Transformers(Family):
     activation: Literal["softmax", "sigmoid"]
     masks: bool = False
 
-    uses_nms: ClassVar[bool] = False
     exportable: ClassVar[bool] = False
+
+    @property
+    def uses_nms(self) -> bool:
+        return False
 
     @property
     def name(self) -> str:

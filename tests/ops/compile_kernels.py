@@ -48,7 +48,7 @@ def launch_each_kernel():
     KERNELS.select(torch.zeros(2, 500, 80).half(), torch.zeros(80), 100)
     KERNELS.select(torch.zeros(1, 500, 1).bfloat16(), torch.zeros(1), 100)
     KERNELS.select_per_class(torch.zeros(1, 500, 81)[..., :80], torch.zeros(80), 100)
-    for name in ["yolov2_darknet19", "ssd300_vgg16_mmdet", "proposals"]:
+    for name in ["yolov2_darknet19", "ssd300_vgg16_mmdet", "proposals", "distances_16"]:
         KERNELS.decode(*cases.decoding(name))
     for fast in (False, True):
         KERNELS.nms(cases.crowd(0), threshold, 100, fast)
@@ -59,11 +59,12 @@ def launch_each_kernel():
     x = torch.zeros(1, 64, 8, 8).half()
     epilogue(x, x[0, :, 0, 0].clone(), x, "relu")
     epilogue(x.float(), torch.zeros(61), None, "silu")
+    epilogue(x, x[0, :, 0, 0].clone(), None, "gelu")
     deformed_patches(x, x[:, :27], 1, 1)
     image, out = torch.zeros(8, 8, 3, dtype=torch.uint8), torch.zeros(4, 4, 3)
     for filter in ("float", "opencv", "pillow"):
         normaliser = Normaliser(specs.Preprocess(size=None, filter=filter, channels="bgr"))
-        preprocess(image, plan_resize((8, 8), (3, 4), filter), normaliser, out)
+        preprocess(image, plan_resize((8, 8), (3, 4), filter), (0, 0), normaliser, out)
 
 
 if __name__ == "__main__":

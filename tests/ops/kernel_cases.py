@@ -61,6 +61,8 @@ CODINGS = [
     "retinanet_resnet50_mmdet",
     "retinanet_resnet50_torchvision",
     "proposals",
+    "distances_1",
+    "distances_16",
 ]
 
 
@@ -71,8 +73,12 @@ def decoding(name, device="cpu", slots=200):
         references, count = random_boxes(1, 2, 50).to(device), 50
         coder = specs.BoxCoder(scale=(0.1, 0.2, 0.3, 0.4), shift=(0.1, 0.0, -0.1, 0.2), min_side=5)
     else:
-        network = find_model(name).spec.network
-        anchors, coder = AnchorGrid(network.anchors).to(device), network.coder
+        bins = int(name.removeprefix("distances_")) if name.startswith("distances_") else 0
+        network = find_model("retinanet_resnet50_mmdet" if bins else name).spec.network
+        anchors, coder = (
+            AnchorGrid(network.anchors).to(device),
+            network.coder.replace(distance_bins=bins),
+        )
         maps = [
             torch.empty(2, -(-150 // int(s)), -(-250 // int(s)), 1) for s in anchors.spec.strides
         ]
@@ -85,6 +91,9 @@ def decoding(name, device="cpu", slots=200):
     deltas = torch.randn(2, slots, 4, generator=rng)
     deltas[0, :6] = torch.tensor([[0, 0, 25, -25], [NAN, 0, 0, 0], [0, 0, NAN, 0]] * 2)
     deltas[0, 6:8] = torch.tensor([[INF, 0, 0, 0], [0, 0, 0, INF]])
+    if coder.distance_bins > 1:
+        noise = 3 * torch.randn(2, slots, 4, coder.distance_bins, generator=rng)
+        deltas = (deltas[..., None] + noise).flatten(2)
     top = TopK(torch.rand(2, slots, generator=rng), rows, rows % 3)
     sizes = torch.tensor([[250.0, 150.0], [120.0, 90.0]], device=device)
     return on(device, top), deltas.to(device), references, coder, sizes

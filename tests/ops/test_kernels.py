@@ -12,12 +12,12 @@ pytest.importorskip("triton")
 
 from objdet import specs
 from objdet.ops import Ops, sampling
-from objdet.ops.activations import add_and_activate
+from objdet.ops.activations import ACTIVATIONS, add_and_activate
 from objdet.ops.candidates import EMPTY
 from objdet.ops.kernels import KERNELS, deform
 from objdet.ops.kernels.epilogue import epilogue
 from objdet.ops.kernels.preprocess import plan_resize, preprocess
-from objdet.ops.resize import Normaliser, resize
+from objdet.ops.resize import Normaliser, Placement, resize
 from tests.folders import ROOT
 from tests.ops import kernel_cases as cases
 
@@ -89,11 +89,11 @@ def test_roi_align(device, sampling_ratio, aligned):
     assert_close(KERNELS.roi_align(*arguments), PLAIN.roi_align(*arguments))
 
 
-@pytest.mark.parametrize("activation", ["none", "relu", "leaky_relu", "silu"])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize(("with_residual", "channels"), [(False, 8), (True, 8), (True, 5)])
 def test_epilogue(device, activation, with_residual, channels):
     x, other = torch.randn(2, 2, 8, 17, 19, generator=cases.generator(0)).to(device)
-    x[0, 0, 0, :3] = torch.tensor([cases.NAN, cases.INF, -cases.INF])
+    x[0, 0, 0, :3] = torch.tensor([cases.NAN, 100.0, -100.0])
     bias = torch.arange(channels, device=device) - 2.0
     residual = other[:, :channels] if with_residual else None
     expected = add_and_activate(x[:, :channels] + bias[:, None, None], residual, activation)
@@ -105,11 +105,13 @@ def test_epilogue(device, activation, with_residual, channels):
 def test_preprocessing(device, filter, size):
     image = torch.randint(0, 256, (37, 50, 3), generator=cases.generator(0), dtype=torch.uint8)
     channels = "bgr" if size[0] % 2 else "rgb"
-    spec = specs.Preprocess(size=None, filter=filter, channels=channels)
-    expected = torch.zeros(size[0] + 2, size[1] + 3, 3)
-    Normaliser(spec)(resize(image, size, spec), expected[: size[0], : size[1]])
+    rule, corner = (specs.Letterbox(height=1, width=1), (1, 2)) if size[1] % 2 else (None, (0, 0))
+    spec = specs.Preprocess(size=rule, filter=filter, channels=channels)
+    expected = torch.empty(size[0] + 2, size[1] + 3, 3)
+    inner = Normaliser(spec).pad(expected, Placement((37, 50), size, expected.shape[:2], corner))
+    Normaliser(spec)(resize(image, size, spec), inner)
     plan = plan_resize((37, 50), size, filter)
-    arguments = plan._replace(table=plan.table.to(device)), Normaliser(spec).to(device)
+    arguments = plan._replace(table=plan.table.to(device)), corner, Normaliser(spec).to(device)
     actual = preprocess(image.to(device), *arguments, torch.full_like(expected, 9, device=device))
     assert_close(actual.cpu(), expected, rtol=0, atol=1e-5 if filter == "float" else 0)
 

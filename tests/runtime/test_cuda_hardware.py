@@ -52,7 +52,7 @@ def test_there_is_no_sync_but_the_last(name, precision):
     assert "cuda_path='graphs'" in repr(model)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        waits = [pipeline.start([pipeline.read(PHOTO)], settings) for _ in range(3)]
+        waits = [pipeline.start([pipeline.read(PHOTO, settings)], settings) for _ in range(3)]
     finally:
         torch.cuda.set_sync_debug_mode("default")
     best = tiny_detector(name).predict(PHOTO).scores[0]

@@ -16,7 +16,7 @@ from objdet.images import Frame
 from objdet.models import build_network
 from objdet.models.base import Network, Output
 from objdet.nn.layers import Layer
-from objdet.ops.resize import padded_size, resized_size
+from objdet.ops.resize import padded_size, place, resized_size
 from objdet.options import Settings
 from objdet.results import coco
 from objdet.runtime import pipeline
@@ -86,7 +86,7 @@ def test_a_forward_stays_on_the_device_and_within_its_budget(name, monkeypatch):
     images = torch.empty(8, *padded_size(spec.preprocess, size), 3, device=META)
     packed = pack(Settings.for_all_classes(spec.thresholds, spec.classes), [size] * 8).to(META)
     with torch.inference_mode(), trace:
-        output = engine.forward(images, packed, 100, ops)
+        output = engine.forward(images, packed, spec.thresholds.replace(max_detections=100), ops)
     assert output.boxes.shape == (8, 100, 4)
     assert trace.launches["_epilogue"] > 0
     assert trace.launches.total() <= BUDGETS[name], trace.launches
@@ -101,8 +101,8 @@ class CountingEngine(Engine):
         super().__init__(Network(spec), spec.preprocess, torch.device("cpu"))
         self.graphs, self.batches, self.replayed = GraphCache(self.device), 0, 0
 
-    def prepare(self, pixels):
-        return Input(None, resized_size(self.spec, *pixels.shape[:2]))
+    def prepare(self, pixels, validation):
+        return Input(None, place(self.spec, *pixels.shape[:2]))
 
     def run(self, inputs, settings):
         runs = []
@@ -111,7 +111,7 @@ class CountingEngine(Engine):
             runs.append(1)
             return Output(scores.max(), scores[..., None].expand(-1, -1, 4), scores, scores.long())
 
-        key = padded_size(self.spec, inputs[0].size)
+        key = inputs[0].placement.canvas
         output = self.graphs.run(key, forward, torch.zeros(len(inputs), 1))
         self.batches += 1
         self.replayed += not runs

@@ -7,6 +7,7 @@ from objdet.checkpoints.origins import (
     rtodlab,
     torchvision,
     transformers,
+    ultralytics,
     yolact,
 )
 
@@ -19,4 +20,5 @@ ORIGINS: dict[str, Origin] = {
     "torchvision": torchvision.ORIGIN,
     "mmdetection": mmdetection.ORIGIN,
     "transformers": transformers.ORIGIN,
+    "ultralytics": ultralytics.ORIGIN,
 }

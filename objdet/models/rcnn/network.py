@@ -13,6 +13,7 @@ from objdet.nn.fpn import FPN
 from objdet.nn.layers import nchw, nhwc
 from objdet.nn.stages import Stage
 from objdet.ops import Ops
+from objdet.ops.resize import Placement
 from objdet.results import Mask
 
 
@@ -53,5 +54,5 @@ class RCNN(Network):
         largest = max_of(output.max_activation, *heads.rpn.objectness, deltas.abs())
         return output._replace(max_activation=largest)
 
-    def place_mask(self, grid: Floats, box: Floats, width: int, height: int) -> Mask:
-        return self.roi_heads.place_mask(grid, box, width, height)
+    def place_mask(self, grid: Floats, box: Floats, placement: Placement) -> Mask:
+        return self.roi_heads.place_mask(grid, box, placement)

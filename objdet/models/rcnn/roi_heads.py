@@ -14,6 +14,7 @@ from objdet.nn.layers import Conv, Deconv, Linear, MapLinear, conv_stack, nchw, 
 from objdet.nn.stages import Stage
 from objdet.ops import Ops
 from objdet.ops.candidates import EMPTY, Candidates, gather_rows
+from objdet.ops.resize import Placement
 from objdet.results import Mask
 
 # Bounds the mask head's memory, however many detections are asked for.
@@ -139,7 +140,8 @@ class RoIHeads(nn.Module):
                 masks[chunk] = self.predict_masks(pooled[chunk], classes[chunk]).sigmoid()
         return masks.reshape(*found.scores.shape, side, side)
 
-    def place_mask(self, grid: Floats, box: Floats, width: int, height: int) -> Mask:
+    def place_mask(self, grid: Floats, box: Floats, placement: Placement) -> Mask:
+        height, width = placement.photo
         spec = self.mask_spec
         assert spec is not None
         if spec.whole_pixels:

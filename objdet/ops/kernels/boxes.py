@@ -37,7 +37,7 @@ def decode(
         unbounded if coder.cap == "none" else MAX_LOG_GROWTH,
         -unbounded if coder.min_side is None else coder.min_side,
         LEVELS=len(levels or ()), IN_CELL=coder.centre == "cell", CLIP=coder.clip, BLOCK=_BLOCK,
-        enable_fp_fusion=False,
+        BINS=coder.distance_bins, enable_fp_fusion=False,
     )  # fmt: skip
     return Candidates(scores, top.indices, top.classes, boxes)
 
@@ -66,11 +66,54 @@ def _anchors(indices, shapes, levels, offset, LEVELS: tl.constexpr, BLOCK: tl.co
     return (places.to(tl.float32) + offset) * strides, sizes, strides
 
 
+@triton.jit
+def _from_deltas(
+    deltas, inside, centre, size, stride, scale, shift, least_growth, most_growth,
+    IN_CELL: tl.constexpr,
+):  # fmt: skip
+    """The low and the high corner, each [BLOCK, 2]."""
+    axis = tl.arange(0, 2)[None, :]
+    centre_delta = tl.load(deltas, inside[:, None], other=0).to(tl.float32)
+    centre_delta = centre_delta * tl.where(axis == 0, scale[0], scale[1]) + tl.where(
+        axis == 0, shift[0], shift[1]
+    )
+    growth = tl.load(deltas + 2, inside[:, None], other=0).to(tl.float32)
+    growth = growth * tl.where(axis == 0, scale[2], scale[3])
+    growth += tl.where(axis == 0, shift[2], shift[3])
+    # Unlike minimum and maximum, these keep NaN.
+    growth = tl.where(growth > most_growth, most_growth, growth)
+    growth = tl.where(growth < least_growth, least_growth, growth)
+    if IN_CELL:
+        centre += tl.sigmoid(centre_delta) * stride
+    else:
+        centre += centre_delta * size
+    half = 0.5 * (size * tl.exp(growth))
+    return centre - half, centre + half
+
+
+@triton.jit
+def _distance(starts, inside, BINS: tl.constexpr):
+    """The value itself, or the mean under a softmax over `BINS` values."""
+    distance = tl.load(starts, inside, other=0).to(tl.float32)
+    if BINS > 1:
+        largest = distance
+        for index in range(1, BINS):
+            largest = tl.maximum(largest, tl.load(starts + index, inside, other=0).to(tl.float32))
+        total, weighted = tl.zeros_like(largest), tl.zeros_like(largest)
+        for index in range(BINS):
+            share = tl.exp(tl.load(starts + index, inside, other=0).to(tl.float32) - largest)
+            total += share
+            weighted += share * index
+        distance = weighted / total
+    return distance
+
+
 @triton.jit(do_not_specialize=["slots", "count"])
 def _decode(
     top_scores, top_indices, deltas, table, sizes, scores, boxes, slots, count, levels, offset,
     scale, shift, least_growth, most_growth, min_side,
     LEVELS: tl.constexpr, IN_CELL: tl.constexpr, CLIP: tl.constexpr, BLOCK: tl.constexpr,
+    BINS: tl.constexpr,
 ):  # fmt: skip
     image = tl.program_id(1).to(tl.int64)
     slot = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
@@ -89,23 +132,15 @@ def _decode(
         centre = corner + 0.5 * size
         stride = size
 
-    centre_delta = tl.load(deltas + fields, inside[:, None], other=0).to(tl.float32)
-    centre_delta = centre_delta * tl.where(axis == 0, scale[0], scale[1]) + tl.where(
-        axis == 0, shift[0], shift[1]
-    )
-    growth = tl.load(deltas + fields + 2, inside[:, None], other=0).to(tl.float32)
-    growth = growth * tl.where(axis == 0, scale[2], scale[3])
-    growth += tl.where(axis == 0, shift[2], shift[3])
-    # Unlike minimum and maximum, these keep NaN.
-    growth = tl.where(growth > most_growth, most_growth, growth)
-    growth = tl.where(growth < least_growth, least_growth, growth)
-    if IN_CELL:
-        centre += tl.sigmoid(centre_delta) * stride
+    if BINS > 0:
+        starts = deltas + (place[:, None] * 4 + axis) * BINS
+        low = centre - _distance(starts, inside[:, None], BINS) * stride
+        high = centre + _distance(starts + 2 * BINS, inside[:, None], BINS) * stride
     else:
-        centre += centre_delta * size
-    half = 0.5 * (size * tl.exp(growth))
-    low = centre - half
-    high = centre + half
+        low, high = _from_deltas(
+            deltas + fields, inside, centre, size, stride, scale, shift, least_growth, most_growth,
+            IN_CELL,
+        )  # fmt: skip
 
     good = (tl.abs(low) < float("inf")) & (tl.abs(high) < float("inf"))
     if CLIP:

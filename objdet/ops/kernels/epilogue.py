@@ -45,6 +45,18 @@ def _epilogue(
         values = tl.where(values < 0, 0.0, values)
     elif ACTIVATION == "leaky_relu":
         values = tl.where(values < 0, values * SLOPE, values)
+    elif ACTIVATION == "leaky_relu_0.01":
+        values = tl.where(values < 0, values * 0.01, values)
+    elif ACTIVATION == "relu6":
+        values = tl.where(values < 0, 0.0, tl.where(values > 6, 6.0, values))
+    elif ACTIVATION == "hardswish":
+        values *= tl.minimum(tl.maximum(values / 6 + 0.5, 0.0), 1.0)
+    elif ACTIVATION == "mish":
+        # tanh(softplus(x)), in a form that cannot overflow to NaN.
+        shifted = 1 + tl.exp(values)
+        values *= 1 - 2 / (shifted * shifted + 1)
+    elif ACTIVATION == "gelu":
+        values *= 0.5 + 0.5 * tl.erf(values * 0.7071067811865476)
     elif ACTIVATION == "silu":
         values *= tl.sigmoid(values)
     else:

@@ -45,11 +45,13 @@ def plan_resize(old: Size, new: Size, filter: str) -> ResizePlan:
     return ResizePlan(on_host, new, len(rows[0]), len(columns[0]), filter)
 
 
-def preprocess(image: Tensor, plan: ResizePlan, normaliser: Normaliser, out: Tensor) -> Tensor:
-    """Fill the contiguous [height, width, 3] `out` from a `uint8` image; the rest is padding."""
+def preprocess(
+    image: Tensor, plan: ResizePlan, corner: Size, normaliser: Normaliser, out: Tensor
+) -> Tensor:
+    """Fill the contiguous [height, width, 3] `out` with a `uint8` image at `corner`, and padding."""
     _preprocess[(triton.cdiv(out.numel(), BLOCK),)](
         image.contiguous(), plan.table, normaliser.statistics, out, out.numel(), out.shape[1],
-        image.shape[1], *plan.size, plan.row_taps, plan.column_taps,
+        image.shape[1], *plan.size, *corner, plan.row_taps, plan.column_taps,
         FLOAT=plan.filter == "float", OPENCV=plan.filter == "opencv", BITS=PILLOW_BITS,
         FLIP=normaliser.flip, BLOCK=BLOCK, enable_fp_fusion=False,
     )  # fmt: skip
@@ -69,20 +71,21 @@ def _to_byte(total, BITS: tl.constexpr):
 
 @triton.jit(
     do_not_specialize=[
-        "out", "count", "padded_width", "old_width", "height", "width", "row_taps", "column_taps",
+        "out", "count", "padded_width", "old_width", "height", "width", "top", "left",
+        "row_taps", "column_taps",
     ]
 )  # fmt: skip
 def _preprocess(
     image, table, statistics, out, count, padded_width, old_width, height, width,
-    row_taps, column_taps,
+    top, left, row_taps, column_taps,
     FLOAT: tl.constexpr, OPENCV: tl.constexpr, BITS: tl.constexpr, FLIP: tl.constexpr,
     BLOCK: tl.constexpr,
 ):  # fmt: skip
     places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     channel = places % 3
-    x = places // 3 % padded_width
-    y = places // 3 // padded_width
-    inside = (y < height) & (x < width)
+    x = places // 3 % padded_width - left
+    y = places // 3 // padded_width - top
+    inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
     source_channel = 2 - channel if FLIP else channel
 
     total = tl.zeros([BLOCK], tl.float32 if FLOAT else tl.int32)
@@ -112,4 +115,5 @@ def _preprocess(
 
     centred = total.to(tl.float32) - tl.load(statistics + channel)
     values = tl.div_rn(centred, tl.load(statistics + 3 + channel))
-    tl.store(out + places, tl.where(inside, values, 0.0), places < count)
+    padding = tl.load(statistics + 6 + channel)
+    tl.store(out + places, tl.where(inside, values, padding), places < count)

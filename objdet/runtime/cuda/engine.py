@@ -15,7 +15,7 @@ from objdet.errors import ObjdetError, first_line, unknown_name
 from objdet.models.base import Network, Output
 from objdet.nn.stages import stages_of
 from objdet.ops import Ops
-from objdet.ops.resize import padded_size, resized_size
+from objdet.ops.resize import place
 from objdet.options import Settings
 from objdet.runtime.cuda.agreement import same_pixels
 from objdet.runtime.cuda.graphs import GraphCache, Replayed
@@ -81,7 +81,7 @@ class CudaEngine(Engine):
         """Each batch size needs a graph of its own, so only the full size and 1 are used."""
         return self.path == "graphs"
 
-    def prepare(self, pixels: NDArray[np.uint8]) -> Input:
+    def prepare(self, pixels: NDArray[np.uint8], validation: bool = False) -> Input:
         if os.getpid() != self._process:
             raise ObjdetError(
                 "this model was loaded before a fork, which CUDA does not survive; start workers "
@@ -89,9 +89,9 @@ class CudaEngine(Engine):
             )
         height, width = pixels.shape[:2]
         too_large = height * width > MAX_UPLOAD_PIXELS or max(height, width) > MAX_UPLOAD_SIDE
-        image = Input(as_tensor(pixels), resized_size(self.spec, height, width))
+        image = Input(as_tensor(pixels), place(self.spec, height, width, validation))
         if too_large or self.spec.filter == "bicubic" or self.path == "plain":
-            image = super().prepare(pixels)
+            image = super().prepare(pixels, validation)
         if image.pixels.dtype != torch.uint8:
             return image
         with torch.cuda.device(self.device):
@@ -172,23 +172,24 @@ class CudaEngine(Engine):
 
     def _run_kernels(self, inputs: Sequence[Input], settings: Settings) -> Output:
         (packed,) = self.queue.upload([pack(settings, [image.size for image in inputs])])
-        images, limit = self._collate_in_one_kernel(inputs), settings.thresholds.max_detections
+        images, thresholds = self._collate_in_one_kernel(inputs), settings.thresholds
+        limit = thresholds.max_detections
         if self.network.has_masks and limit > MAX_STATIC_MASKS:
-            return self.forward(images, packed, limit, Ops())
+            return self.forward(images, packed, thresholds, Ops())
 
         def forward(images: Tensor, packed: Tensor) -> Output:
-            output = self.forward(images, packed, limit, self.ops)
+            output = self.forward(images, packed, thresholds, self.ops)
             masks = None if output.masks is None else output.masks.to(self._mask_dtype)
             return output._replace(masks=masks)
 
         if self.network.replayable:
-            return self.graphs.run(limit, forward, images, packed)
+            return self.graphs.run((limit, thresholds.validation), forward, images, packed)
         return forward(images, packed)
 
     def _collate_in_one_kernel(self, inputs: Sequence[Input]) -> Tensor:
         from objdet.ops.kernels.preprocess import plan_resize, preprocess
 
-        shape = (len(inputs), *padded_size(self.spec, inputs[0].size), 3)
+        shape = (len(inputs), *inputs[0].placement.canvas, 3)
         images = torch.empty(shape, dtype=torch.float32, device=self.device)
         for slot, image in zip(images, inputs, strict=True):
             if image.pixels.dtype != torch.uint8:
@@ -196,7 +197,8 @@ class CudaEngine(Engine):
                 continue
             plan = plan_resize(tuple(image.pixels.shape[:2]), image.size, self.spec.filter)
             pixels, table = self.queue.upload([image.pixels, plan.table])
-            preprocess(pixels, plan._replace(table=table), self.normalise, slot)
+            corner = image.placement.corner
+            preprocess(pixels, plan._replace(table=table), corner, self.normalise, slot)
         checking = self._check.mode == "both"
         if checking and not same_pixels(images, self.collate(inputs), self.spec.std):
             raise WrongKernelError("resizing")
@@ -214,8 +216,8 @@ def _busy_case(inputs: Sequence[Input], settings: Settings) -> tuple[list[Input]
     """Noise in the images' place, and thresholds that let every candidate through."""
     generator = np.random.default_rng(0)
     noise = [
-        Input(torch.from_numpy(generator.integers(0, 256, pixels.shape, np.uint8)), size)
-        for pixels, size in inputs[:2]
+        Input(torch.from_numpy(generator.integers(0, 256, pixels.shape, np.uint8)), placement)
+        for pixels, placement in inputs[:2]
     ]
     thresholds = settings.thresholds.replace(
         min_score=0.0, eval_min_score=0.0, iou_threshold=0.5, max_detections=_CHECKED_DETECTIONS
