@@ -33,7 +33,7 @@ def import_ultralytics(folder):
 
 
 def save_seeded(name, path, photos):
-    """A finished run's file of that architecture, such as yolo26s-seg, tuned to fire on `photos`."""
+    """A finished run's file for a name such as yolo26s-seg, tuned to fire on `photos`."""
     ultralytics = import_ultralytics(Path(path).parent)
     model = ultralytics.YOLO(f"{name}.yaml").model.eval()
     photos = [

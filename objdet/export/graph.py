@@ -78,9 +78,7 @@ def export_onnx(
     """Write a model in fp32, with these thresholds built in."""
     parts, path = model.parts, expand_home(path)
     if not parts.spec.network.exportable:
-        raise ObjdetError(
-            f"{parts.name} cannot be exported: transformers builds its network, not objdet"
-        )
+        raise ObjdetError(f"{parts.name} cannot be exported: another library builds its network")
     if path.suffix.lower() != ".onnx":
         raise ObjdetError(f"cannot export to {path}: the name must end in .onnx")
     thresholds = choose_thresholds(model.thresholds, min_score, iou_threshold, max_detections)

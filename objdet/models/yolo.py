@@ -6,6 +6,7 @@ Masks are YOLACT's, without the tanh: prototypes weighted by a cell's coefficien
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from objdet import specs
@@ -163,7 +164,7 @@ class Yolo(Network):
         prototypes = pixels.view(batch, rows, -1, 2, 2, count).transpose(2, 3)
         prototypes = prototypes.reshape(batch, 2 * rows, -1, count)[:, 1:-1, 1:-1].float()
         logits: Tensor = coefficients @ prototypes.flatten(1, 2).transpose(1, 2)
-        return logits.unflatten(2, prototypes.shape[1:3])
+        return torch.unflatten(logits, 2, prototypes.shape[1:3])
 
     def place_mask(self, grid: Floats, box: Floats, placement: Placement) -> Mask | None:
         content = *placement.corner, *placement.size

@@ -85,7 +85,7 @@ def _append_ones(x: Tensor, channels: int) -> Tensor:
 
 def _attend(queries_and_keys: Tensor, values: Tensor, heads: int, scale: float) -> Tensor:
     def by_head(x: Tensor) -> Tensor:
-        return nhwc(x).flatten(1, 2).unflatten(2, (heads, -1)).transpose(1, 2)
+        return torch.unflatten(nhwc(x).flatten(1, 2), 2, (heads, -1)).transpose(1, 2)
 
     queries, keys = map(by_head, queries_and_keys.chunk(2, dim=1))
     weights = (queries @ keys.transpose(2, 3) * scale).softmax(-1)

@@ -78,7 +78,8 @@ class _Axis:
 def _enlargement(count: int, zoom: int) -> Floats:
     """[count * zoom, count] bilinear weights, with half-pixel centres."""
     positions = ((np.arange(count * zoom) + 0.5) / zoom - 0.5).clip(0, count - 1)
-    return (1 - np.abs(positions[:, None] - np.arange(count))).clip(min=0).astype(np.float32)
+    distances = np.abs(positions[:, None] - np.arange(count))
+    return np.asarray((1 - distances).clip(min=0), np.float32)
 
 
 def _edges(

@@ -48,7 +48,7 @@ def plan_resize(old: Size, new: Size, filter: str) -> ResizePlan:
 def preprocess(
     image: Tensor, plan: ResizePlan, corner: Size, normaliser: Normaliser, out: Tensor
 ) -> Tensor:
-    """Fill the contiguous [height, width, 3] `out` with a `uint8` image at `corner`, and padding."""
+    """Fill a contiguous [height, width, 3] `out` with a `uint8` image at `corner`, padded."""
     _preprocess[(triton.cdiv(out.numel(), BLOCK),)](
         image.contiguous(), plan.table, normaliser.statistics, out, out.numel(), out.shape[1],
         image.shape[1], *plan.size, *corner, plan.row_taps, plan.column_taps,

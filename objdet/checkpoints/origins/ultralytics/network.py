@@ -128,7 +128,8 @@ def _branches(
     holder: Module, channels: Sequence[int], outputs: int, path: str
 ) -> tuple[tuple[Branch, ...], dict[str, Tensor]]:
     """As `Tower`s hold them."""
-    branches, tensors = [], {}
+    branches = []
+    tensors: dict[str, Tensor] = {}
     for level, module in enumerate(_for_each_level(holder, channels)):
         chain = read_chain(module)
         branch = tuple(filters.spec for filters in chain)
