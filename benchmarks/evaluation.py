@@ -3,7 +3,8 @@
     python -m benchmarks.evaluation [--images 5000 50000] [--only boxes masks saved]
 
 Each image has 7 objects and 100 detections, of 80 classes. A stand-in replays the detections, so
-that no network hides the rest; `saved` reads them from a JSON Lines file.
+that no network hides the rest; `saved` reads them from a JSON Lines file. The peak includes torch,
+which the stand-in imports.
 """
 
 import argparse

@@ -140,7 +140,7 @@ def find_files(folder: Folder, *, by_objdet: bool = False) -> list[Path]:
     def is_wanted(content: Any) -> bool:
         if not (isinstance(content, dict) and content.keys() >= _File.__required_keys__):
             return False
-        return by_objdet == ("objdet_format" in (content.get("info") or ()))
+        return by_objdet == ("objdet_format" in str(content.get("info")))
 
     return [file for file in files if is_wanted(read_json(file))]
 

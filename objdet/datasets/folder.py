@@ -49,9 +49,8 @@ class Folder:
         paths: list[Path | None] = [None] * len(names)
         for prefix, group in groups.items():
             files = [file for _, file in group]
-            found = _in_folder(beside / prefix, files)
-            if not any(found):
-                found = _in_folder(self.root / prefix, files)
+            as_written = (_in_folder(top / prefix, files) for top in (self.root, beside))
+            found = min(as_written, key=lambda paths: paths.count(None))
             if not any(found) and (folder := self._likeliest_folder(prefix, files, split)):
                 found = _in_folder(folder, files)
             for (position, _), path in zip(group, found, strict=True):

@@ -64,16 +64,22 @@ def _find_readers(given: StrPath, image_folder: StrPath | None, open_images: boo
 
 
 def _folder_readers(labels: Folder, given: Folder | None, open_images: bool) -> Readers:
-    if config := yolo.find_config(labels):
+    """A model's predictions may have been saved among the labels, so their forms come last."""
+    config = yolo.find_config(labels)
+    if config and config.parent == labels.root:
         return yolo.config_readers(config, given)
     top = _top(labels.root)
     images = given or (labels if top == labels.root or labels.images else Folder(top))
     if voc.has_labels(labels):
         return voc.readers(labels, images, open_images=open_images)
-    files = coco.find_files(labels)
-    if not files and yolo.class_lists(labels):
+    if files := coco.find_files(labels):
+        return coco.readers(files, labels.root, images, open_images=open_images)
+    class_lists = yolo.class_lists(labels)
+    if config and all(len(file.parts) >= len(config.parts) for file in class_lists):
+        return yolo.config_readers(config, given)
+    if class_lists:
         return yolo.folder_readers(labels, images)
-    if files := files or coco.find_files(labels, by_objdet=True):
+    if files := coco.find_files(labels, by_objdet=True):
         return coco.readers(files, labels.root, images, open_images=open_images)
     raise ObjdetError(f"{labels.root} holds no labels that objdet reads: {_WHAT_IS_READ}")
 

@@ -88,17 +88,20 @@ def folder_readers(labels: Folder, images: Folder) -> Readers:
 
 
 def _folder_readers(reader: "_Reader", labels: Folder, images: Folder) -> Readers:
-    def read(paths: Sequence[Path]) -> Dataset:
-        return reader.read(paths, labels.root, [images.root])
+    def read_found(paths: Sequence[Path]) -> Dataset:
+        # A folder without any label file, such as one of plots, is no part of the dataset.
+        folders = _label_files_by_folder(paths, labels.root, [images.root])
+        labelled = [path for path in paths if folders[path.parent]]
+        return reader.read(labelled or paths, labels.root, [images.root])
 
     def read_listed(file: Path) -> Dataset:
-        return read(_listed(file, images, file.stem))
+        return reader.read(_listed(file, images, file.stem), labels.root, [images.root])
 
     lists = [f for f in labels.files(".txt") if f.parent == labels.root and standard_name(f.stem)]
     if lists:
         return {file.stem: partial(read_listed, file) for file in lists}
     groups = by_split_folder(images.images, images.root) or {"": []}
-    return {name: partial(read, paths) for name, paths in groups.items()}
+    return {name: partial(read_found, paths) for name, paths in groups.items()}
 
 
 def _names(config: Mapping[str, Any], path: Path) -> dict[int, str]:
@@ -146,13 +149,7 @@ class _Reader:
         """The labels are in or under `home`, and the images mostly under `roots`."""
         if not (paths := sorted(set(images), key=str)):
             raise ObjdetError(f"{self.path}: no images were found for these labels")
-        stems = defaultdict(set)
-        for path in paths:
-            stems[path.parent].add(loose(path.stem))
-        folders = {
-            folder: _label_files(_label_folders(folder, home, roots), stems[folder])
-            for folder in stems
-        }
+        folders = _label_files_by_folder(paths, home, roots)
         class_of = {number: class_id for class_id, number in enumerate(self.names)}
         owners: dict[Path, Path] = {}
         samples = []
@@ -207,6 +204,17 @@ class _Reader:
         if is_box:
             return Annotation(class_of[int(number)], points)
         return Annotation(class_of[int(number)], enclosing_box([points]), [points])
+
+
+def _label_files_by_folder(
+    images: Sequence[Path], home: Path, roots: Sequence[Path]
+) -> dict[Path, dict[str, Path]]:
+    stems = defaultdict(set)
+    for image in images:
+        stems[image.parent].add(loose(image.stem))
+    return {
+        folder: _label_files(_label_folders(folder, home, roots), stems[folder]) for folder in stems
+    }
 
 
 def _label_folders(folder: Path, home: Path, roots: Sequence[Path]) -> Iterator[Path]:

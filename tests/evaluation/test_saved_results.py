@@ -156,6 +156,16 @@ def test_our_own_labels_are_a_dataset(tmp_path, output, polygons):
             assert evaluation.mask.ap == pytest.approx(100)
 
 
+@pytest.mark.parametrize("layout", layouts.WITHOUT_SPLITS)
+def test_predictions_and_plots_saved_inside_a_dataset_are_not_taken_for_it(tmp_path, layout):
+    layout(tmp_path)
+    model = StandIn(tuple(NAMES), has_masks=False)
+    before = evaluate(model, tmp_path)
+    score_folder(model, tmp_path, tmp_path / "r.json", yolo=tmp_path / "guesses", progress=False)
+    before.save_plots(tmp_path / "plots")
+    assert evaluate(model, tmp_path) == before
+
+
 def test_the_command(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("PIL.Image.MAX_IMAGE_PIXELS", None)
