@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from objdet import export as export
     from objdet.detector import Detector, load
     from objdet.evaluation.average_precision import AveragePrecision
-    from objdet.evaluation.evaluate import Evaluation, evaluate
+    from objdet.evaluation.evaluate import evaluate
+    from objdet.evaluation.report import Evaluation
+    from objdet.evaluation.thresholds import OperatingPoint
     from objdet.images import Frame, ImageSource, count_pages, read_image, read_pages
     from objdet.results import Box, Detection, Result
     from objdet.results.masks import Mask, Rle
@@ -39,6 +41,7 @@ __all__ = [
     "Mask",
     "ModelEntry",
     "ObjdetError",
+    "OperatingPoint",
     "Result",
     "Rle",
     "Summary",
@@ -58,7 +61,9 @@ __all__ = [
 _MODULES = {
     "detector": ("Detector", "load"),
     "evaluation.average_precision": ("AveragePrecision",),
-    "evaluation.evaluate": ("Evaluation", "evaluate"),
+    "evaluation.evaluate": ("evaluate",),
+    "evaluation.report": ("Evaluation",),
+    "evaluation.thresholds": ("OperatingPoint",),
     "images": ("Frame", "ImageSource", "count_pages", "read_image", "read_pages"),
     "results": ("Box", "Detection", "Result"),
     "results.masks": ("Mask", "Rle"),

@@ -32,16 +32,21 @@ _STAMP_THREADS = 4
 def ready_model(model: ModelSource, options: BatchOptions) -> tuple["Detector", BatchOptions]:
     """The model, loaded now if it was put off, and the options once it has accepted them."""
     detector = model() if callable(model) else model
-    if (classes := options.get("classes")) is not None:
-        given = (
-            [classes] if isinstance(classes, str) or not isinstance(classes, Iterable) else classes
-        )
-        parts = [part for text in given for part in _typed_classes(text, detector.labels)]
-        options = options | {"classes": parts}
-    if isinstance(min_score := options.get("min_score"), Mapping):
-        options = options | {"min_score": _typed_min_scores(min_score, detector.labels)}
+    options = typed_options(options, detector.labels)
     detector.predict_batches([], **options)  # Checks the options, and predicts nothing.
     return detector, options
+
+
+def typed_options(options: BatchOptions, labels: Sequence[str]) -> BatchOptions:
+    """The options, with classes as a command line gives them turned into names and ids."""
+    if (classes := options.get("classes")) is not None:
+        is_one = isinstance(classes, str) or not isinstance(classes, Iterable)
+        given: Any = [classes] if is_one else classes
+        parts = [part for text in given for part in _typed_classes(text, labels)]
+        options = options | {"classes": parts}
+    if isinstance(min_score := options.get("min_score"), Mapping):
+        options = options | {"min_score": _typed_min_scores(min_score, labels)}
+    return options
 
 
 def _typed_min_scores(given: Mapping[Any, float], labels: Sequence[str]) -> dict[str | int, float]:

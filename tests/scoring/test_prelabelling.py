@@ -7,7 +7,7 @@ import pytest
 import yaml
 from pycocotools.coco import COCO
 
-from objdet import Mask, ObjdetError, Result, score_folder
+from objdet import Mask, ObjdetError, Result, evaluate, score_folder
 from testkit.scoring_support import StandIn, make_photos, read_rows, ring_and_island, snapshot
 
 WIDTH, HEIGHT = 320, 240
@@ -43,6 +43,17 @@ def test_supervision_reads_both_kinds_of_polygons(photos, tmp_path):
         ((_, _, detections),) = dataset
         assert (tuple(dataset.classes), detections.class_id.tolist()) == (NAMES, [1])
         assert overlap(detections.mask[0]) > 0.93
+
+
+@pytest.mark.parametrize("folder", ["labels", "out/yolo", "images"])
+def test_objdet_reads_its_own_labels_as_a_dataset(photos, tmp_path, folder):
+    make_photos(photos, "day/b.jpg", size=(WIDTH, HEIGHT))
+    output, labels = tmp_path / "r.json", tmp_path / folder
+    score_folder(Segmenter(NAMES), photos, output, yolo=labels, polygons=True)
+    for dataset in ([labels / "data.yaml"], [labels], [photos, output]):
+        report = evaluate(Segmenter(NAMES), *dataset)
+        assert report.images == 2
+        assert report.mask.per_class == {NAMES[1]: pytest.approx(100)}
 
 
 @pytest.mark.filterwarnings("ignore:__array__:DeprecationWarning")

@@ -264,8 +264,9 @@ def test_a_piped_image_is_drawn_and_never_taken_for_an_earlier_one(photos, outpu
         summary = run((photos / name).read_bytes())
         assert (summary.scored, summary.failures) == (1, ())
         (drawing,) = output.parent.glob("d/*.jpg")
-        brightness = [objdet.read_image(path)[30:].mean() for path in (drawing, photos / name)]
-        assert brightness[0] == pytest.approx(brightness[1], abs=15)
+        from_file = output.parent / "from_file" / name
+        score_folder(StandIn(), photos / name, None, draw=from_file.parent)
+        assert drawing.read_bytes() == from_file.read_bytes()
 
 
 @pytest.mark.parametrize(
