@@ -1,7 +1,7 @@
 """Saved results in place of a model: one for each image of a dataset."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from objdet.files.text import read_json
 from objdet.options import BatchOptions, Options, choose_settings, class_ids
 from objdet.results import Result, coco
 from objdet.scoring.journal import RunRecord
-from objdet.scoring.rows import Row, _typed_classes, _typed_min_scores
+from objdet.scoring.rows import Row, typed_options
 from objdet.specs import Thresholds
 
 _SUFFIXES = (".jsonl", ".json", ".csv", ".parquet")
@@ -70,17 +70,6 @@ def read_saved(path: Path, dataset: Dataset, options: BatchOptions) -> SavedResu
             result[result.scores > min_scores[result.class_ids]][:most] for result in results
         ]
     return SavedResults(results, labels, chosen, has_masks=bool(with_masks) and all(with_masks))
-
-
-def typed_options(options: BatchOptions, labels: Sequence[str]) -> BatchOptions:
-    if (classes := options.get("classes")) is not None:
-        is_one = isinstance(classes, str) or not isinstance(classes, Iterable)
-        given = [classes] if is_one else classes
-        parts = [part for text in given for part in _typed_classes(text, labels)]  # type: ignore
-        options = options | {"classes": parts}
-    if isinstance(min_score := options.get("min_score"), Mapping):
-        options = options | {"min_score": _typed_min_scores(min_score, labels)}
-    return options
 
 
 def _run_record(path: Path) -> RunRecord | None:
