@@ -61,7 +61,6 @@ def convert(
     spec: ModelSpec,
     origin: Origin,
     kept: Sequence[int] | None = None,
-    norm_epsilons: Mapping[str, float] | None = None,
 ) -> tuple[ModelSpec, dict[str, Tensor]]:
     """Convert a checkpoint that `spec` describes, reporting only the classes `kept`, in order."""
     kept = range(spec.classes) if kept is None else kept
@@ -81,8 +80,7 @@ def convert(
         if layer.bias is not None and (location.norm is None or location.biased):
             bias = source.take(f"{location.prefix}.bias", [outputs]).float()
         if location.norm is not None:
-            eps = (norm_epsilons or {}).get(location.norm, spec.norm_eps)
-            norm = _norm(source, location.norm, outputs, eps, keys.optional_statistics)
+            norm = _norm(source, location.norm, outputs, spec.norm_eps, keys.optional_statistics)
             weight, bias = norm.fold(weight, bias)
         if rows is not None:
             weight, bias = weight[rows], bias[rows]

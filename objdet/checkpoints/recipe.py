@@ -1,7 +1,7 @@
 """What an origin's reader is asked, and what it answers."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Self
 
@@ -46,7 +46,6 @@ class Recipe:
     for COCO's 80 classes, in a file that is known to predict those.
 
     `tensors` take the place of the file's state dict, as those of a pickled module must.
-    `norm_epsilons` has, by its prefix, each BatchNorm whose epsilon may not be `spec.norm_eps`.
     """
 
     spec: ModelSpec
@@ -56,7 +55,6 @@ class Recipe:
     names_source: str = ""
     coco_outputs: Sequence[int] = ()
     tensors: Mapping[str, Tensor] | None = None
-    norm_epsilons: Mapping[str, float] = field(default_factory=dict)
 
 
 def thresholds(min_score: float, iou_threshold: float, max_detections: int) -> Thresholds:

@@ -101,7 +101,7 @@ def _converted(found: Found, labels: LabelList | None) -> _Resolved:
         spec, weights = origin.library.select(recipe.spec, outputs), dict(recipe.tensors)
         evidence = "the model's name"
     else:
-        spec, weights = convert(recipe.tensors, recipe.spec, origin, outputs, recipe.norm_epsilons)
+        spec, weights = convert(recipe.tensors, recipe.spec, origin, outputs)
         evidence = "the tensors' names" if origin.signature else "the pickled model's class"
     parts = ModelParts(found.name, spec, weights, tuple(classes.names.values()))
     return _Resolved(parts, (origin.name, evidence), recipe.sources, classes.source)

@@ -1,6 +1,5 @@
 """A pickled `torch.nn.Module` as a tree of plain data, for files that hold no state dict."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -27,19 +26,6 @@ class PickledModule:
     children: dict[str, "PickledModule"]
     tensors: dict[str, Tensor]
     attributes: dict[str, Any]
-
-    def walk(self, path: str = "") -> Iterator[tuple[str, "PickledModule"]]:
-        """This module and all below it by their dotted paths, a shared one under each."""
-        yield path, self
-        for name, child in self.children.items():
-            yield from child.walk(_joined(path, name))
-
-    def state_dict(self) -> dict[str, Tensor]:
-        return {
-            _joined(path, name): tensor
-            for path, module in self.walk()
-            for name, tensor in module.tensors.items()
-        }
 
 
 def is_module(value: Any) -> bool:
@@ -70,7 +56,3 @@ def read_modules(archive: Archive, records: dict[str, StandIn]) -> dict[str, Pic
         )
 
     return {entry: read(record) for entry, record in records.items()}
-
-
-def _joined(path: str, name: str) -> str:
-    return f"{path}.{name}" if path else name

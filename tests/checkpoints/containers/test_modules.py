@@ -22,13 +22,14 @@ def test_a_pickled_module_becomes_a_tree(tmp_path, entry):
     path = save({entry: model, "epoch": 3} if entry else model, tmp_path / "best.pt")
     checkpoint = read_checkpoint(path)
     root = checkpoint.modules[entry]
-    modules = dict(root.walk())
-    assert list(modules) == ["", "0", "0.0", "0.1", "0.2", "1"]
-    assert modules["0.0"].kind == "torch.nn.modules.conv.Conv2d"
-    assert (modules["0.0"].attributes["stride"], modules["0.1"].attributes["eps"]) == ((2, 2), 1e-3)
+    assert (list(root.children), list(root.children["0"].children)) == (["0", "1"], ["0", "1", "2"])
+    read_conv, read_norm, _ = root.children["0"].children.values()
+    assert read_conv.kind == "torch.nn.modules.conv.Conv2d"
+    assert (read_conv.attributes["stride"], read_norm.attributes["eps"]) == ((2, 2), 1e-3)
     assert root.attributes["stride"].tolist() == [8, 16]
     assert checkpoint.extras == ({"epoch": 3} if entry else {})
-    torch.testing.assert_close(root.state_dict(), dict(model.state_dict()), rtol=0, atol=0)
+    for read, module in (read_conv, conv), (read_norm, norm):
+        torch.testing.assert_close(read.tensors, dict(module.state_dict()), rtol=0, atol=0)
     with pytest.raises(CheckpointError, match=r"best\.pt: it is a whole pickled model"):
         resolve(path)
 

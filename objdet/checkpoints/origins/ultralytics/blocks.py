@@ -107,7 +107,8 @@ def _attention(writer: GraphWriter, block: Module, x: Map) -> Map:
     projections, positions, output = block.parts("qkv pe proj")
     filters = read_filters(projections)
     heads, key, value = (block.get(name, int) for name in ("num_heads", "key_dim", "head_dim"))
-    if filters.spec.outputs != heads * (2 * key + value) or filters.spec.groups > 1:
+    fits = min(heads, key, value) > 0 and filters.spec.outputs == heads * (2 * key + value)
+    if not fits or filters.spec.groups > 1:
         block.refuse("has heads that do not fit its projection")
     # The file has each head's query, key and value channels in turn.
     rows = torch.arange(filters.spec.outputs).view(heads, -1).split([key, key, value], dim=1)

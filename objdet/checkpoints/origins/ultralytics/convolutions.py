@@ -77,6 +77,8 @@ def _bare(conv: Module, activation: Activation) -> Filters:
     conv.require(padding_mode="zeros")
     kernel, groups = conv.side("kernel_size"), conv.get("groups", int)
     weight = conv.tensor("weight", -1, -1, kernel, kernel)
+    if groups < 1 or len(weight) % groups:
+        conv.refuse(f"has {groups} groups of {len(weight)} filters")
     spec = Convolution(
         inputs=weight.shape[1] * groups,
         outputs=len(weight),
@@ -92,7 +94,7 @@ def _bare(conv: Module, activation: Activation) -> Filters:
 
 def _activation(module: Module) -> Activation:
     if module.kind == "LeakyReLU":
-        if (slope := module.raw("negative_slope")) not in list(_LEAKY_RELUS):
+        if (slope := module.setting("negative_slope")) not in list(_LEAKY_RELUS):
             module.refuse(f"has the slope {slope!r}")
         return _LEAKY_RELUS[slope]
     if module.kind not in _ACTIVATIONS:

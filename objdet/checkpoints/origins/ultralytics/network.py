@@ -10,6 +10,7 @@ from objdet.checkpoints.origins.ultralytics.convolutions import (
     read_chain,
     read_filters,
 )
+from objdet.checkpoints.origins.ultralytics.geometry import output_strides
 from objdet.checkpoints.origins.ultralytics.prototypes import read_prototypes
 from objdet.checkpoints.origins.ultralytics.tree import Module
 from objdet.checkpoints.origins.ultralytics.writer import GraphWriter, Map, channels_of, tensors_of
@@ -30,6 +31,8 @@ _OTHER_HEADS = {
 }
 SUPPORTED = "objdet runs YOLOv5u, YOLOv8, YOLO11 and YOLO26, for detection and segmentation"
 _ONE_TO_ONE = "one2one_"
+# Joining a map with itself doubles its parts, which a short file could do without end.
+_MOST_JOINED = 1_000
 
 
 def read_network(root: Module) -> tuple[Yolo, int, dict[str, Tensor]]:
@@ -54,6 +57,8 @@ def read_network(root: Module) -> tuple[Yolo, int, dict[str, Tensor]]:
         if layer.kind == "Concat":
             layer.parts("")
             layer.require(d=1)
+            if sum(map(len, inputs)) > _MOST_JOINED:
+                layer.refuse(f"joins more than {_MOST_JOINED} maps")
             outputs.append(sum(inputs, ()))
         elif len(inputs) == 1:
             outputs.append(write_block(writer, layer, inputs[0]))
@@ -63,7 +68,7 @@ def read_network(root: Module) -> tuple[Yolo, int, dict[str, Tensor]]:
 
 
 def _inputs_of(layer: Module, outputs: Sequence[Map], image: Map) -> list[Map]:
-    sources = layer.raw("f")
+    sources = layer.setting("f")
     sources = sources if isinstance(sources, list | tuple) else [sources]
     if not outputs and sources == [-1]:
         return [image]
@@ -94,6 +99,8 @@ def _with_head(
         classifiers.refuse(f"does not give {classes} classes")
     _scale_pixels(writer)
     body, tensors = writer.finish([*levels, *logits], "body.layers")
+    if output_strides(body) != [*strides, *strides] or list(strides) != sorted(set(strides)):
+        head.refuse(f"has the strides {list(strides)}, unlike its levels")
     box_branches, box_tensors = _branches(boxes, channels, 4 * bins, "boxes")
     spec = Yolo(body=body, strides=strides, boxes=box_branches, bins=bins, one_to_one=bool(prefix))
     tensors |= box_tensors

@@ -34,8 +34,9 @@ def read_prototypes(
     x = writer.convolve(x, _folded(enlarge, _keeping_size(fine, 3)))
     graph, tensors = writer.finish([x], "protonet.layers")
     output = _keeping_size(last, 1)
-    if 4 * output.spec.inputs != channels_of(x):
-        last.refuse("does not fit its input")
+    counts = {branch[-1].outputs for branch in coefficients}
+    if 4 * output.spec.inputs != channels_of(x) or counts != {output.spec.outputs}:
+        last.refuse("does not fit its input or the mask coefficients")
     spec = Prototypes(
         graph=graph, output=output.spec, reach=2 + fuses_levels, coefficients=coefficients
     )

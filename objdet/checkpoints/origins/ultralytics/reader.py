@@ -9,7 +9,7 @@ from objdet.checkpoints.containers.reading import Checkpoint
 from objdet.checkpoints.containers.unpickling import fields
 from objdet.checkpoints.keys import Keys, Rule
 from objdet.checkpoints.origins.ultralytics.network import SUPPORTED, read_network
-from objdet.checkpoints.origins.ultralytics.tree import Module
+from objdet.checkpoints.origins.ultralytics.tree import Module, is_plain
 from objdet.checkpoints.recipe import Hints, Recipe, Sources
 from objdet.errors import CheckpointError
 from objdet.specs import Letterbox, ModelSpec, Preprocess, Thresholds
@@ -52,7 +52,7 @@ def read(checkpoint: Checkpoint, hints: Hints) -> Recipe:
         architecture="the pickled model",
         size="train_args.imgsz in the file" if "imgsz" in arguments else defaults,
     )
-    names = _names(root.raw("names"), classes)
+    names = _names(root.record.attributes.get("names"), classes)
     return Recipe(spec, sources, names=names, names_source="names in the file", tensors=tensors)
 
 
@@ -90,8 +90,10 @@ def _sides(value: Any) -> tuple[int, int]:
 def _names(stored: Any, classes: int) -> tuple[str, ...]:
     if stored is None:
         return ()
-    numbered = enumerate(stored) if isinstance(stored, list | tuple) else fields(stored).items()
-    names = {str(number): str(name) for number, name in numbered}
+    numbered = dict(enumerate(stored)) if isinstance(stored, list | tuple) else fields(stored)
+    if not all(map(is_plain, [*numbered, *numbered.values()])):
+        raise CheckpointError("its class names are neither text nor numbers")
+    names = {str(number): str(name) for number, name in numbered.items()}
     if names.keys() != set(map(str, range(classes))):
         raise CheckpointError(f"it has {len(names)} names that do not number its {classes} classes")
     return tuple(names[str(number)] for number in range(classes))

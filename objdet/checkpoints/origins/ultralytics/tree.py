@@ -11,7 +11,13 @@ from objdet.errors import CheckpointError
 
 T = TypeVar("T")
 _REQUIRED: Any = object()
+# Published models nest ten deep.
+_DEEPEST = 32
 _KNOWN_PACKAGES = ("ultralytics.nn.", "torch.nn.modules.")
+
+
+def is_plain(value: object) -> bool:
+    return value is None or isinstance(value, int | float | str)
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,8 @@ class Module:
 
     @property
     def children(self) -> dict[str, "Module"]:
+        if self.path.count(".") > _DEEPEST:
+            raise CheckpointError("its modules are nested too deeply to be a detector's")
         prefix = f"{self.path}." if self.path else ""
         return {name: Module(child, prefix + name) for name, child in self.record.children.items()}
 
@@ -47,12 +55,16 @@ class Module:
             self.refuse(f"has no usable {name}")
         return value
 
-    def raw(self, name: str) -> Any:
-        return self.record.attributes.get(name)
+    def setting(self, name: str, default: object = None) -> Any:
+        """A plain value or a flat list of them, so it is safe to compare and to print."""
+        value = self.record.attributes.get(name, default)
+        if not all(map(is_plain, value if isinstance(value, tuple | list) else [value])):
+            self.refuse(f"has no usable {name}")
+        return value
 
     def side(self, name: str) -> int:
         """A setting that is the same for both axes."""
-        value = self.raw(name)
+        value = self.setting(name)
         sides = set(value) if isinstance(value, tuple | list) else {value}
         if len(sides) != 1 or not isinstance(side := sides.pop(), int):
             self.refuse(f"has the {name} {value!r}")
@@ -61,12 +73,12 @@ class Module:
     def require(self, **settings: object) -> None:
         """Refuse any other value. Old releases of PyTorch lack some settings."""
         for name, expected in settings.items():
-            if (value := self.record.attributes.get(name, expected)) != expected:
+            if (value := self.setting(name, expected)) != expected:
                 self.refuse(f"has the {name} {value!r}")
 
     def find_tensor(self, name: str) -> Tensor | None:
         """In fp32, from its parameters, its buffers or its plain attributes."""
-        tensor = self.record.tensors.get(name, self.raw(name))
+        tensor = self.record.tensors.get(name, self.record.attributes.get(name))
         if not isinstance(tensor, Tensor):
             return None
         tensor = tensor.float()
@@ -79,7 +91,8 @@ class Module:
         if (tensor := self.find_tensor(name)) is None:
             raise CheckpointError(f"the checkpoint lacks the tensor {self.path}.{name}")
         sizes = zip(shape, tensor.shape, strict=False)
-        if tensor.ndim != len(shape) or any(size not in (-1, found) for size, found in sizes):
+        fits = all(found > 0 and size in (-1, found) for size, found in sizes)
+        if tensor.ndim != len(shape) or not fits:
             self.refuse(f"has a {name} of the shape {list(tensor.shape)}")
         return tensor
 
