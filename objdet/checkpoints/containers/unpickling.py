@@ -27,6 +27,7 @@ _DATA_CALLS = {
     "torch._tensor": "_rebuild_from_type_v2",
     "torch._utils": "_rebuild_parameter _rebuild_parameter_with_state _rebuild_tensor "
     "_rebuild_tensor_v2 _rebuild_tensor_v3",
+    "types": "SimpleNamespace",
 }
 _MOST_NESTED_TUPLES = 5_000  # Far more than real files have, and far too few to overflow the stack.
 _ALIASES = {

@@ -48,7 +48,7 @@ def read_network(root: Module) -> tuple[Yolo, int, dict[str, Tensor]]:
     root.parts("model", optional=["criterion"])
     is_plain = layers and layers[0].kind in CONVOLUTIONS
     if is_plain and (channels := read_filters(layers[0]).spec.inputs) != 3:
-        raise CheckpointError(f"it takes images of {channels} channels, and objdet's have 3")
+        raise CheckpointError(f"it takes {channels}-channel images, and objdet's have 3")
 
     writer = GraphWriter([3])
     outputs: list[Map] = []
