@@ -11,13 +11,17 @@ from objdet.errors import ObjdetError
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a temporary path that becomes `path` if the block ends without an error."""
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.part")
+def replacing(path: Path, *, draft_name: str | None = None, sync: bool = True) -> Iterator[Path]:
+    """Yield a temporary path that becomes `path` if the block ends without an error.
+
+    Without `sync` it is quicker, and safe against a kill but not a power cut.
+    """
+    partial = path.with_name(draft_name or f".{path.name}.{secrets.token_hex(4)}.part")
     try:
         yield partial
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
+        if sync:
+            with partial.open("rb+") as file:
+                os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -3,17 +3,17 @@
 import os
 from collections.abc import Iterator
 from itertools import chain, islice
-from numbers import Integral
 from pathlib import Path
 from typing import IO
 
 from PIL import Image, ImageSequence, UnidentifiedImageError
 
-from objdet.errors import ImageError, ObjdetError
+from objdet.errors import ImageError
 from objdet.images import tiff
 from objdet.images.decoding import decode_file, is_tiff
 from objdet.images.pixels import Frame, from_pillow
 from objdet.images.reading import open_image_file
+from objdet.options import whole_number
 
 _PAGED_SUFFIXES = frozenset({".apng", ".gif", ".tif", ".tiff", ".webp"})
 _ANIMATED_FORMATS = ("AVIF", "GIF", "PNG", "WEBP")  # An MPO's further pictures are previews.
@@ -37,13 +37,7 @@ def count_pages(path: str | os.PathLike[str]) -> int:
 
 def read_pages(path: str | os.PathLike[str], *, stride: int = 1) -> Iterator[Frame]:
     """Every `stride`-th page of a TIFF or frame of an animation. Any other image is one page."""
-    check_stride(stride)
-    return _pages(path, stride)
-
-
-def check_stride(stride: object) -> None:
-    if not isinstance(stride, Integral) or int(stride) < 1:
-        raise ObjdetError(f"stride must be a whole number from 1 up, not {stride!r}")
+    return _pages(path, whole_number("stride", stride))
 
 
 def _pages(path: str | os.PathLike[str], stride: int) -> Iterator[Frame]:

@@ -50,7 +50,7 @@ def from_pillow(image: Image.Image) -> Pixels:
     image.load()  # Before the orientation is read: loading a TIFF applies and removes it.
     if image.mode.startswith(("I", "F")):  # Pillow's conversion would clip these to white.
         return from_samples(np.asarray(image)[..., None], image)
-    return upright_rgb(image, _orientation(image), image.info.get("icc_profile"))
+    return upright_rgb(image, exif_orientation(image), image.info.get("icc_profile"))
 
 
 def from_samples(samples: NDArray[Any], image: Image.Image) -> Pixels:
@@ -61,7 +61,7 @@ def from_samples(samples: NDArray[Any], image: Image.Image) -> Pixels:
     if alpha is None and "transparency" in image.info:
         alpha = (colours != image.info["transparency"]).any(axis=2)
     shallow = to_pillow(scale_to_uint8(colours), alpha)
-    return upright_rgb(shallow, _orientation(image), image.info.get("icc_profile"))
+    return upright_rgb(shallow, exif_orientation(image), image.info.get("icc_profile"))
 
 
 def to_pillow(colours: Pixels, alpha: NDArray[Any] | None) -> Image.Image:
@@ -72,7 +72,7 @@ def to_pillow(colours: Pixels, alpha: NDArray[Any] | None) -> Image.Image:
     return image
 
 
-def _orientation(image: Image.Image) -> int:
+def exif_orientation(image: Image.Image) -> int:
     with suppress(SyntaxError, ValueError, struct.error):  # Viewers ignore broken EXIF too.
         orientation: int = image.getexif().get(ExifTags.Base.Orientation, 1)
         return orientation

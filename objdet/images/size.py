@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from PIL import Image, UnidentifiedImageError
 
-from objdet.images.pixels import _orientation
+from objdet.images.pixels import exif_orientation
 from objdet.images.reading import open_image_file, read_image
 
 _PLAIN_FORMATS = ("JPEG", "PNG", "WEBP", "BMP")
@@ -17,6 +17,6 @@ def upright_size(path: str | os.PathLike[str]) -> tuple[int, int]:
     with open_image_file(path) as file, suppress(UnidentifiedImageError):
         image = Image.open(file, formats=_PLAIN_FORMATS)
         # A PNG is decoded for this, as its EXIF may follow its pixels.
-        return image.size[::-1] if _orientation(image) in _SIDEWAYS else image.size
+        return image.size[::-1] if exif_orientation(image) in _SIDEWAYS else image.size
     height, width = read_image(path).shape[:2]
     return width, height

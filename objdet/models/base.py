@@ -57,9 +57,16 @@ class Output(NamedTuple):
 
 
 class Network(nn.Module):
-    """A `replayable` network's forward never waits for the host when its operations are static."""
+    """A `replayable` network's forward never waits for the host when its operations are static.
+
+    One that `takes_bytes` has pixels from 0 to 255 as its input. Those are exact in any precision,
+    so they need not pass through fp32. One that `has_light_decoder` does so little outside its
+    stages that a second thread would not help there.
+    """
 
     replayable = True
+    takes_bytes = False
+    has_light_decoder = False
 
     def __init__(self, model: ModelSpec) -> None:
         super().__init__()

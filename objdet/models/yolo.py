@@ -89,6 +89,9 @@ def _towers(branches: Sequence[Branch], precise: bool) -> nn.ModuleList:
 
 
 class Yolo(Network):
+    takes_bytes = True
+    has_light_decoder = True
+
     def __init__(self, spec: specs.Yolo, model: specs.ModelSpec) -> None:
         super().__init__(model)
         self.spec = spec
@@ -160,11 +163,11 @@ class Yolo(Network):
     def _assemble(self, levels: Sequence[Tensor], coefficients: Tensor) -> Tensor:
         (pixels,) = self.protonet(*levels)
         batch, rows, _, count = pixels.shape
+        in_rows = pixels.view(batch, rows, -1, 2, 2 * count).transpose(2, 3)
+        prototypes = in_rows.float(memory_format=torch.contiguous_format).reshape(batch, -1, count)
+        logits = torch.unflatten(coefficients @ prototypes.transpose(1, 2), 2, (2 * rows, -1))
         # The pixels around the outermost corners lie partly outside the map.
-        prototypes = pixels.view(batch, rows, -1, 2, 2, count).transpose(2, 3)
-        prototypes = prototypes.reshape(batch, 2 * rows, -1, count)[:, 1:-1, 1:-1].float()
-        logits: Tensor = coefficients @ prototypes.flatten(1, 2).transpose(1, 2)
-        return torch.unflatten(logits, 2, prototypes.shape[1:3])
+        return logits[..., 1:-1, 1:-1]
 
     def place_mask(self, grid: Floats, box: Floats, placement: Placement) -> Mask | None:
         content = *placement.corner, *placement.size

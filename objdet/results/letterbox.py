@@ -68,24 +68,31 @@ class _Axis:
         self.inner_cells = slice(math.ceil((first + 2) / zoom), max(last - 2, 0) // zoom)
         self.pixels_per_cell, self.zoom, self.count = step * zoom, zoom, count
 
-    def resampling(self) -> Floats:
-        """From its cells to the enlarged ones. Past the photo's border, the last is repeated."""
-        shown = np.arange(self.low, self.high).clip(0, self.shown - 1)
-        return _enlargement(self.count, self.zoom)[self.first_shown + shown, self.cells]
+    def enlarge(self, window: Floats) -> Floats:
+        """From rows at its cells to enlarged ones. Past the photo's border, the last repeats."""
+        # Not a matrix product, after which BLAS's threads would spin on the network's cores.
+        shown = np.minimum(np.maximum(np.arange(self.low, self.high), 0), self.shown - 1)
+        lower, upper, fractions = _enlargement(self.count, self.zoom)
+        indices = self.first_shown + shown
+        rows = window.take(lower[indices] - self.cells.start, axis=0)
+        if self.zoom > 1:
+            steps = window.take(upper[indices] - self.cells.start, axis=0) - rows
+            rows += steps * fractions[indices, None]
+        return rows
 
 
 @lru_cache(maxsize=32)
-def _enlargement(count: int, zoom: int) -> Floats:
-    """[count * zoom, count] bilinear weights, with half-pixel centres."""
+def _enlargement(count: int, zoom: int) -> tuple[NDArray[np.intp], NDArray[np.intp], Floats]:
+    """For each enlarged cell, the two that it lies between, and how far along."""
     positions = ((np.arange(count * zoom) + 0.5) / zoom - 0.5).clip(0, count - 1)
-    distances = np.abs(positions[:, None] - np.arange(count))
-    return np.asarray((1 - distances).clip(min=0), np.float32)
+    lower = positions.astype(np.intp)
+    return lower, np.minimum(lower + 1, count - 1), (positions - lower).astype(np.float32)
 
 
 def _edges(
     window: Floats, down: _Axis, across: _Axis, box: rle.Window, width: int, height: int
 ) -> rle.Edges:
-    grid = down.resampling() @ window @ across.resampling().T
+    grid = across.enlarge(down.enlarge(window).T).T
     (top, bottom), (left, right) = down.extent, across.extent
     return rle.from_grid(grid, (left, top, right, bottom), _JUST_ABOVE_ZERO, width, height, box)
 

@@ -10,7 +10,7 @@ from objdet.checkpoints.parts import ModelParts
 from objdet.models import build_network
 from objdet.nn.layers import Affine, Layer
 from objdet.nn.stages import stages_of
-from objdet.runtime import onednn
+from objdet.runtime import onednn, openmp
 from objdet.runtime.cpu import CpuEngine
 from objdet.runtime.engine import Engine
 from objdet.runtime.forking import no_fork
@@ -45,6 +45,8 @@ def build_engine(parts: ModelParts, target: Target) -> Engine:
         from objdet.runtime.openvino import compile_stages
 
         compile_stages(engine, parts, precision, target.calibration)
+        if isinstance(engine, CpuEngine) and network.has_light_decoder:
+            engine.threading = openmp.without_workers
         # Its outputs are views of buffers that the next run overwrites.
         engine.lock = threading.Lock()
 
@@ -57,6 +59,8 @@ def build_engine(parts: ModelParts, target: Target) -> Engine:
             layer.fused = onednn.fuse(layer, own, keep_nan=layer not in probed)
             layer.weight = layer.weight.to("meta")
         _narrow(layer, own)
+    if network.takes_bytes and device.type == "cpu":
+        engine.input_dtype = dtype
     if device.type != "cuda":
         return engine
 

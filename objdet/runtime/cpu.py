@@ -5,10 +5,12 @@ import mmap
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from objdet.models.base import Output
 from objdet.options import Settings
@@ -35,8 +37,15 @@ def memory_errors_as_on_a_gpu() -> Iterator[None]:
 
 
 class CpuEngine(Engine):
+    # What PyTorch's own operations run inside.
+    threading: Callable[[], AbstractContextManager[object]] = nullcontext
+
+    def prepare(self, pixels: NDArray[np.uint8], validation: bool = False) -> Input:
+        with self.threading():
+            return super().prepare(pixels, validation)
+
     def submit(self, inputs: Sequence[Input], settings: Settings) -> Callable[[], Output]:
-        with no_fork(), memory_errors_as_on_a_gpu():
+        with no_fork(), memory_errors_as_on_a_gpu(), self.threading():
             wait = super().submit(inputs, settings)
             _HEAP.trim_if_grown()
         return wait

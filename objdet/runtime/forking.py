@@ -5,17 +5,15 @@ any lock that another thread held, in objdet or in the libraries below it. So a 
 other thread is loading or running a network, and then stops the workers. They return on next use.
 """
 
-import ctypes
 import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
+from objdet.runtime import openmp
+
 # Backends add what stops their own threads. These run while no network does.
 before_fork: list[Callable[[], None]] = []
-
-_OPENMP_PAUSE = getattr(ctypes.pythonapi, "omp_pause_resource_all", None)
-_SOFTLY = 1
 
 # A fork holds this from start to end, so no new work begins meanwhile.
 _entrance = threading.RLock()
@@ -37,17 +35,11 @@ def no_fork() -> Iterator[None]:
             _work_ended.notify_all()
 
 
-def stop_openmp_workers() -> None:
-    """End the threads that PyTorch keeps for this one. Its next operation starts new ones."""
-    if _OPENMP_PAUSE is not None:
-        _OPENMP_PAUSE(_SOFTLY)
-
-
 def _prepare_to_fork() -> None:
     _entrance.acquire()
     with _work_ended:
         _work_ended.wait_for(lambda: set(_working_threads) <= {threading.get_ident()})
-    stop_openmp_workers()
+    openmp.stop_workers()
     for stop_threads in before_fork:
         stop_threads()
 

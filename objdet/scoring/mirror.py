@@ -10,6 +10,7 @@ from pathlib import Path
 from uuid import uuid4
 
 from objdet.errors import ObjdetError
+from objdet.files.atomic import replacing
 from objdet.images import source_path
 from objdet.scoring.files import UNCOMPRESSED, append, quick_digest, whole_digest
 
@@ -47,9 +48,9 @@ class Mirror:
         self._check_in_place()
         target = self.folder / name
         target.parent.mkdir(parents=True, exist_ok=True)
-        # Hidden, and with the suffix from which the writer takes the format.
-        draft = target.with_name(f".objdet-{uuid4().hex}{target.suffix}")
-        try:
+        # Hidden, short whatever the name, and with the suffix from which a writer takes the format.
+        draft_name = f".objdet-{uuid4().hex}{target.suffix}"
+        with replacing(target, draft_name=draft_name, sync=False) as draft:
             yield draft
             # Noted before the rename, so that a kill never leaves a file that looks foreign. The
             # line break comes first, to end a line that a full disk tore.
@@ -58,9 +59,6 @@ class Mirror:
             line = b" ".join(_digest(identity, fact) for fact in facts)
             append(self.folder / LEDGER, b"\n" + line)
             self._has_written = True
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
 
     def _check_in_place(self) -> None:
         """A folder that was made anew would lack the files written so far."""

@@ -57,7 +57,7 @@ def _calibration_digest(model: "Detector") -> str | None:
     """Of the images that set an int8 model's ranges, wherever they lie."""
     if (folder := model.requested.calibration) is None:
         return None
-    from objdet.runtime.calibration import calibration_images
+    from objdet.runtime.openvino.calibration import calibration_images
 
     digests = sorted(map(quick_digest, calibration_images(folder)))
     return hashlib.sha256(b"".join(digests)).hexdigest()

@@ -15,10 +15,9 @@ import onnxruntime
 
 import objdet
 from objdet.export import export_onnx
-from objdet.ops.resize import resized_size
-from objdet.options import Settings
+from objdet.ops.resize import place, resized_size
 from objdet.runtime.engine import Input, as_tensor
-from testkit.seeded_models import FAMILIES, PHOTOS, tiny_detector, tiny_model
+from testkit.seeded_models import FAMILIES, PHOTOS, settings_of, tiny_detector, tiny_model
 from tests.folders import ROOT
 
 
@@ -31,18 +30,21 @@ def test_the_graph_agrees_with_objdet(name, tmp_path):
     assert json.loads(session.get_modelmeta().custom_metadata_map["labels"]) == list(model.labels)
 
     engine = model.pipeline.engine
-    settings = Settings(model.thresholds.replace(min_score=0.2, max_detections=15), (True,) * 3)
+    settings = settings_of(model, min_score=0.2, max_detections=15)
     pixels = objdet.read_image(PHOTOS["large.jpg"])
     for shape in [(400, 600), (500, 330), (100, 700)]:
         height, width = resized_size(engine.spec, *shape)
         image = pixels[300 : 300 + height, 1100 : 1100 + width].copy()
         outputs = session.run(None, {"image": image})
         actual = dict(zip([output.name for output in session.get_outputs()], outputs, strict=True))
-        prepared = Input(as_tensor(image), (height, width))
+        placement = place(engine.spec, *shape)
+        prepared = Input(as_tensor(image), placement)
         expected = engine.submit([prepared], settings)()._asdict()
-        del expected["peak"]
+        del expected["max_activation"]
         expected = {key: field[0].numpy() for key, field in expected.items() if field is not None}
-        expected["boxes"] = expected["boxes"].clip(0, [width, height] * 2)
+        expected["boxes"] = (expected["boxes"] - placement.corner[::-1] * 2).clip(
+            0, [width, height] * 2
+        )
         keep = expected["scores"] > 0.2
         if model.parts.spec.drop_empty:
             keep &= (expected["boxes"][:, 2:] > expected["boxes"][:, :2]).all(1)

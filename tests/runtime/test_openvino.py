@@ -9,9 +9,9 @@ pytest.importorskip("openvino")
 
 import objdet
 from objdet.detector import Detector
-from objdet.runtime import openvino
 from objdet.runtime.build import build_engine
 from objdet.runtime.onednn import is_x86
+from objdet.runtime.openvino import import_quietly
 from objdet.runtime.target import Target
 from testkit.parity import assert_same
 from testkit.seeded_models import PHOTOS, REFERENCE, tiny_detector, tiny_parts
@@ -47,7 +47,7 @@ def test_batches_threads_and_mixed_sizes_agree_with_torch():
 
 def test_a_converted_model_is_cached(monkeypatch):
     expected = tiny_detector(NAME, backend="openvino").predict(PHOTO)
-    monkeypatch.setattr(openvino, "_convert", None)
+    monkeypatch.setattr(import_quietly("openvino"), "convert_model", None)
     assert_same([expected], [tiny_detector(NAME, backend="openvino").predict(PHOTO)])
 
 

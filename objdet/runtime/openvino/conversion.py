@@ -1,0 +1,113 @@
+"""Converting a network's stages for OpenVINO, quantising them, and caching the result."""
+
+import hashlib
+import os
+import sys
+import tempfile
+import warnings
+from contextlib import redirect_stdout, suppress
+from functools import cache
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from objdet.checkpoints.parts import ModelParts
+from objdet.files.cache import cache_dir
+from objdet.nn.stages import Stage, stages_of
+from objdet.runtime.engine import Engine
+from objdet.runtime.fingerprint import fingerprint
+from objdet.runtime.openvino.calibration import calibration_images, stage_inputs
+from objdet.runtime.openvino.compiled import CompiledStage, import_quietly, keeping_signal_stack
+
+
+def compile_stages(
+    engine: Engine, parts: ModelParts, precision: str, calibration: str | os.PathLike[str] | None
+) -> None:
+    """Replace the stages of a plain engine's network. With `calibration`, quantise them to int8."""
+    ov = import_quietly("openvino")
+    photos = [] if calibration is None else calibration_images(calibration)
+    identity = [fingerprint(parts), ov.get_version(), _code_digest()]
+    identity += _libraries_behind(engine.network)
+    identity += [hashlib.sha256(photo.read_bytes()).hexdigest() for photo in photos]
+    folder = cache_dir() / "openvino" / hashlib.sha256("".join(identity).encode()).hexdigest()[:24]
+    stages = stages_of(engine.network)
+
+    models = _read(folder, list(stages))
+    if models is None:
+        models = {name: _convert(stage) for name, stage in stages.items()}
+        if photos:
+            for name, samples in stage_inputs(engine, photos).items():
+                models[name] = _quantise(models[name], samples)
+        _write(folder, models)
+    for name, stage in stages.items():
+        engine.network.set_submodule(name, CompiledStage(models[name], stage, precision))
+
+
+class _Flattened(nn.Module):
+    def __init__(self, stage: Stage) -> None:
+        super().__init__()
+        self.stage = stage
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        outputs = self.stage(*inputs)
+        return tuple(chain(*outputs) if self.stage.named_outputs else outputs)
+
+
+def _convert(stage: Stage) -> Any:
+    example = tuple(torch.zeros(shape, dtype=torch.float32) for shape in stage.example_shapes())
+    shapes = [list(shape) for shape in stage.input_shapes]
+    # OpenVINO traces with torch.jit, which warns that it is deprecated.
+    with warnings.catch_warnings(action="ignore"):
+        return import_quietly("openvino").convert_model(
+            _Flattened(stage), example_input=example, input=shapes
+        )
+
+
+@keeping_signal_stack()
+def _quantise(model: Any, samples: list[list[Tensor]]) -> Any:
+    # NNCF shows its progress on standard output, which is for results.
+    with redirect_stdout(sys.stderr):
+        nncf = import_quietly("nncf")
+        data = nncf.Dataset(samples, lambda inputs: [x.float().numpy() for x in inputs])
+        return nncf.quantize(model, data, subset_size=len(samples))
+
+
+def _read(folder: Path, names: list[str]) -> dict[str, Any] | None:
+    core = import_quietly("openvino").Core()
+    try:
+        return {name: core.read_model(folder / f"{name}.xml") for name in names}
+    except RuntimeError:
+        return None
+
+
+def _write(folder: Path, models: dict[str, Any]) -> None:
+    """The folder appears whole or not at all. A cache that cannot be written only costs time."""
+    ov = import_quietly("openvino")
+    with suppress(OSError, RuntimeError):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            fresh = Path(scratch, "fresh")
+            fresh.mkdir()
+            for name, model in models.items():
+                ov.save_model(model, fresh / f"{name}.xml", compress_to_fp16=False)
+            if folder.exists():
+                folder.rename(Path(scratch, "unreadable"))
+            fresh.rename(folder)
+
+
+def _libraries_behind(network: nn.Module) -> list[str]:
+    """The version of each library that has a module in the network, since that code is traced."""
+    libraries = {type(module).__module__.partition(".")[0] for module in network.modules()}
+    return [getattr(sys.modules[name], "__version__", "") for name in sorted(libraries)]
+
+
+@cache
+def _code_digest() -> str:
+    """A converted model is stale once the code that was traced has changed."""
+    package = Path(__file__).parents[2]
+    sources = [path for part in ("models", "nn", "ops") for path in (package / part).rglob("*.py")]
+    sources += Path(__file__).parent.glob("*.py")
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources))).hexdigest()
