@@ -27,7 +27,10 @@ def input_size(rule, width, height):
         return width, height
     if rule["kind"] == "stretch":
         return rule["width"], rule["height"]
-    scale = min(rule["shorter"] / min(width, height), rule["longer"] / max(width, height))
+    if rule["kind"] == "letterbox":
+        scale = min(rule["width"] / width, rule["height"] / height)
+    else:
+        scale = min(rule["shorter"] / min(width, height), rule["longer"] / max(width, height))
     return max(1, round(width * scale)), max(1, round(height * scale))
 
 

@@ -8,11 +8,19 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+import torchvision
 
 import objdet
 from objdet.runtime.batching import group
 from testkit.parity import assert_same
-from testkit.seeded_models import PHOTOS, REFERENCE, tiny_detector, tiny_model
+from testkit.seeded_models import (
+    FAMILIES,
+    PHOTOS,
+    REFERENCE,
+    settings_of,
+    tiny_detector,
+    tiny_model,
+)
 
 PHOTO = PHOTOS["landscape.jpg"]
 
@@ -57,7 +65,23 @@ def test_classes_apply_before_the_cap(name):
     assert len(model.predict(PHOTO, classes=[])) == 0
 
 
-def test_a_low_min_score_lowers_the_floor(model):
+@pytest.mark.parametrize("merge_classes", [False, True])
+def test_detr_has_no_nms_unless_an_iou_threshold_is_given(merge_classes):
+    model = tiny_detector("detr_resnet50")
+    everything = model.predict(PHOTO, min_score=0.0)
+    assert len(everything) == model.parts.spec.network.queries
+    kept = model.predict(PHOTO, min_score=0.0, iou_threshold=0.3, merge_classes=merge_classes)
+    # NMS sees the boxes before they are clipped to the photo.
+    engine = model.pipeline.engine
+    inputs = [engine.prepare(objdet.read_image(PHOTO))]
+    raw = engine.submit(inputs, settings_of(model, min_score=0))()
+    groups = raw.classes[0] * (not merge_classes)
+    survivors = torchvision.ops.batched_nms(raw.boxes[0], raw.scores[0], groups, 0.3)
+    assert 0 < len(kept) < len(everything)
+    assert kept == everything[survivors.tolist()]
+
+
+def test_a_low_min_score_goes_below_the_origins_own(model):
     result = model.predict(PHOTO, min_score=0.0, max_detections=1000)
     assert result.scores.min() < model.thresholds.eval_min_score
 
@@ -217,6 +241,29 @@ def test_the_callers_torch_modes_do_not_matter(model):
     results = model.predict_many([PHOTO] * 2)
     next(results)
     assert torch.is_grad_enabled()
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_applications_default_device_and_dtype_do_not_matter(name):
+    model = tiny_detector(name)
+    expected = model.predict(PHOTO)
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.device("meta"):
+            assert model.predict(PHOTO) == expected
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize("tile", [None, 256])
+def test_an_image_too_big_to_resize_is_a_broken_image(model, monkeypatch, tile):
+    def exhaust_memory(*_):
+        raise MemoryError
+
+    monkeypatch.setattr(model.pipeline.engine, "prepare", exhaust_memory)
+    errors = []
+    assert not list(model.predict_many([PHOTO], tile=tile, on_error=lambda _, e: errors.append(e)))
+    assert [type(error) for error in errors] == [objdet.ImageError]
 
 
 def test_a_model_can_be_pickled(model):

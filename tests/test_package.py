@@ -111,3 +111,12 @@ def test_the_models_page_gives_each_models_published_ap():
     for entry in objdet.list_models():
         (row,) = [line for line in lines if line.startswith(f"| [`{entry.name}`]")]
         assert all(f" {ap:.1f} |" in row for ap in (entry.box_ap, entry.mask_ap) if ap)
+
+
+def test_the_documented_submodules_follow_a_bare_import():
+    program = """
+import objdet
+assert objdet.export.export_onnx and objdet.scoring.ray_data.RayPredictor
+assert objdet.video.VideoWriter
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -40,6 +40,7 @@ def run_settings(model: "Detector", options: BatchOptions, stride: int) -> Setti
         "max_detections": limits.max_detections,
         "classes": None if classes is None else wanted,
         "tile": settings.tile,
+        "validation": limits.validation or None,
         "stride": stride,
     }
 

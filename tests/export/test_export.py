@@ -15,21 +15,30 @@ import onnxruntime
 
 import objdet
 from objdet.export import export_onnx
+from objdet.ops import Ops
 from objdet.ops.resize import place, resized_size
+from objdet.runtime.build import plain_engine
 from objdet.runtime.engine import Input, as_tensor
 from testkit.seeded_models import FAMILIES, PHOTOS, settings_of, tiny_detector, tiny_model
+from testkit.yolo_models import tiny_yolo
 from tests.folders import ROOT
 
+# Whether it has masks, and its bins.
+TINY_YOLOS = {"yolo11-seg": (True, 16), "yolo26-seg": (True, 1)}
 
-@pytest.mark.parametrize("name", FAMILIES)
+
+@pytest.mark.parametrize("name", [*FAMILIES, *TINY_YOLOS])
 def test_the_graph_agrees_with_objdet(name, tmp_path):
-    model, path = tiny_detector(name), tmp_path / "model.onnx"
+    model = tiny_yolo(*TINY_YOLOS[name]) if name in TINY_YOLOS else tiny_detector(name)
+    path = tmp_path / "model.onnx"
     export_onnx(model, path, min_score=0.2, max_detections=15)
     assert str(Path(objdet.__file__).parent).encode() not in path.read_bytes()
     session = onnxruntime.InferenceSession(path)
     assert json.loads(session.get_modelmeta().custom_metadata_map["labels"]) == list(model.labels)
 
-    engine = model.pipeline.engine
+    engine = plain_engine(model.parts)
+    # Dense, since a window leaves out the parts of a YOLO's masks that lie beyond its boxes.
+    engine.ops = Ops(static=name in TINY_YOLOS)
     settings = settings_of(model, min_score=0.2, max_detections=15)
     pixels = objdet.read_image(PHOTOS["large.jpg"])
     for shape in [(400, 600), (500, 330), (100, 700)]:

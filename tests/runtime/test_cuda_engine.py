@@ -25,6 +25,7 @@ from objdet.runtime.cuda import graphs
 from objdet.runtime.target import Target
 from testkit.parity import assert_same
 from testkit.seeded_models import FAMILIES, PHOTOS, seeded_parts, settings_of, tiny_parts
+from testkit.yolo_models import tiny_yolo_parts
 from tests.runtime.fake_cuda import FakeGpu
 
 pytestmark = [
@@ -35,6 +36,8 @@ pytestmark = [
 
 PIXELS = objdet.read_image(PHOTOS["landscape.jpg"])[::3, ::3]
 DETR, RCNN, YOLACT = "detr_resnet50", "mask_rcnn_resnet50_detectron2", "yolact_resnet50"
+# Their bins.
+YOLOS = {"yolo11": 16, "yolo26": 1}
 DEFORMABLE = "mask_rcnn_resnet50_dcn_mmdet"
 
 
@@ -55,7 +58,7 @@ def gpu(monkeypatch):
 
 
 def small_parts(name):
-    parts = tiny_parts(name)
+    parts = tiny_yolo_parts(True, YOLOS[name]) if name in YOLOS else tiny_parts(name)
     spec = parts.spec.replace(
         thresholds=parts.spec.thresholds.replace(min_score=0.1, max_detections=3)
     )
@@ -89,13 +92,32 @@ def warnings_of(caplog):
     return [record.getMessage() for record in caplog.records if record.name == "objdet"]
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [*FAMILIES, *YOLOS])
 def test_each_family_replays_with_other_pixels_and_thresholds(gpu, name):
     model, reference = both(gpu, name)
     assert_agree(model, reference, [PIXELS] * 2)
     assert_agree(model, reference, [PIXELS[::-1]], min_score=0.05, iou_threshold=0.3)
     assert "cuda_path='graphs'" in repr(model)
     assert (gpu.captures, gpu.replays) == (1, 2)
+
+
+def test_validation_has_graphs_of_its_own(gpu):
+    model, reference = both(gpu, "yolo11")
+    assert_agree(model, reference, [PIXELS] * 2)
+    twins = model.for_evaluation(), reference.for_evaluation()
+    assert_agree(*twins, [PIXELS] * 3, max_detections=3, min_score=0.1)
+    assert gpu.captures == 2
+
+
+def test_a_replay_follows_each_classs_threshold_and_merging(gpu):
+    model, reference = both(gpu, DETR)
+    assert_agree(model, reference, [PIXELS] * 2)
+    label = reference.predict(PIXELS)[0].label
+    for options in [{"min_score": {label: 0.999}}, {"merge_classes": True, "iou_threshold": 0.1}]:
+        actual, expected = (each.predict(PIXELS, **options) for each in (model, reference))
+        assert not np.array_equal(expected.scores, reference.predict(PIXELS).scores)
+        assert actual.scores == pytest.approx(expected.scores, abs=1e-4)
+    assert gpu.captures == 1
 
 
 def test_16_bits_pass_the_self_check(gpu):

@@ -8,6 +8,7 @@ import torch
 import objdet
 from testkit.parity import assert_same
 from testkit.seeded_models import FAMILIES, PHOTOS, settings_of, tiny_detector
+from testkit.yolo_models import tiny_yolo
 
 pytestmark = pytest.mark.cuda
 
@@ -40,6 +41,11 @@ def assert_replays_follow_their_inputs(model, reference):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_gpu_agrees_with_the_cpu(name):
     assert_replays_follow_their_inputs(tiny_detector(name, "cuda"), tiny_detector(name))
+
+
+@pytest.mark.parametrize("bins", [1, 16])
+def test_a_yolo_on_the_gpu_agrees_with_the_cpu(bins):
+    assert_replays_follow_their_inputs(tiny_yolo(True, bins, "cuda"), tiny_yolo(True, bins))
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])

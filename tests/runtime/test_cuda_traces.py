@@ -12,11 +12,12 @@ pytest.importorskip("triton")
 from triton.runtime.jit import KernelInterface
 
 from objdet.checkpoints.parts import ModelParts
+from objdet.checkpoints.resolve import resolve
 from objdet.images import Frame
 from objdet.models import build_network
 from objdet.models.base import Network, Output
 from objdet.nn.layers import Layer
-from objdet.ops.resize import padded_size, place, resized_size
+from objdet.ops.resize import place
 from objdet.options import Settings
 from objdet.results import coco
 from objdet.runtime import pipeline
@@ -26,6 +27,7 @@ from objdet.runtime.engine import Engine, Input, pack
 from objdet.runtime.target import Target
 from objdet.zoo.manifest import find_model
 from testkit.photo_sizes import photo_sizes
+from testkit.reference.yolo_file import case_entries, save_pickled
 from tests.runtime.fake_cuda import SYNCS, FakeGpu, tensors_in
 
 META = torch.device("meta")
@@ -40,6 +42,8 @@ BUDGETS = {
     "yolact_darknet53": 295,
     "yolact_plus_resnet101": 430,
     "yolact_resnet101": 380,
+    "ultralytics_11s_seg": 1,
+    "ultralytics_26s": 1,
     "yolov2_darknet19": 120,
 }
 
@@ -74,16 +78,18 @@ class Trace(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("name", BUDGETS)
-def test_a_forward_stays_on_the_device_and_within_its_budget(name, monkeypatch):
-    spec, trace = find_model(name).spec, Trace()
+def test_a_forward_stays_on_the_device_and_within_its_budget(name, monkeypatch, tmp_path):
+    is_file = name.startswith("ultralytics")
+    path = save_pickled(case_entries(name), tmp_path / "best.pt") if is_file else None
+    spec, trace = (resolve(path) if path else find_model(name)).spec, Trace()
     monkeypatch.setattr(KernelInterface, "__getitem__", lambda kernel, _: trace.launcher(kernel))
     network = build_network(spec).to(META)
     for layer in network.modules():
         if isinstance(layer, Layer) and not layer.precise:
             layer.half()
     engine, ops = Engine(network, spec.preprocess, META), install_kernels(network, SelfCheck())
-    size = resized_size(spec.preprocess, 480, 640)
-    images = torch.empty(8, *padded_size(spec.preprocess, size), 3, device=META)
+    _, size, canvas, _ = place(spec.preprocess, 480, 640)
+    images = torch.empty(8, *canvas, 3, device=META)
     packed = pack(Settings.for_all_classes(spec.thresholds, spec.classes), [size] * 8).to(META)
     with torch.inference_mode(), trace:
         output = engine.forward(images, packed, spec.thresholds.replace(max_detections=100), ops)

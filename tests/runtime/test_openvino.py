@@ -15,6 +15,7 @@ from objdet.runtime.openvino import import_quietly
 from objdet.runtime.target import Target
 from testkit.parity import assert_same
 from testkit.seeded_models import PHOTOS, REFERENCE, tiny_detector, tiny_parts
+from testkit.yolo_models import tiny_yolo
 
 NAME = "mask_rcnn_resnet50_mmdet"
 PHOTO = PHOTOS["landscape.jpg"]
@@ -112,3 +113,14 @@ def test_a_failed_run_raises_and_never_gives_the_outputs_of_the_one_before(threa
     # Like a failed allocation, shapes that do not add up are found only inside the run.
     with pytest.raises(RuntimeError):
         network.encoder(torch.zeros(1, 6, 32), torch.zeros(1, 5, 32))
+
+
+def test_a_shape_that_recurs_gets_its_own_compile_and_the_same_answers():
+    threads, model = torch.get_num_threads(), tiny_yolo(precision="auto", backend="openvino")
+    photos = [PHOTOS["landscape.jpg"]] * 5 + [PHOTOS["portrait.jpg"]]
+    first, *later, other = map(model.predict, photos)
+    assert len(first) > 0
+    assert later == [first] * 4
+    assert len(other) > 0
+    assert len(model.pipeline.engine.network.body.requests) == 2
+    assert torch.get_num_threads() == threads
