@@ -62,6 +62,9 @@ class _Heap:
         self.can_trim = _MALLOC_TRIM is not None and _MEMORY_PAGES.exists()
         # Taken one batch after a trim, so that it includes what a batch needs.
         self.baseline: int | None = None
+        # glibc keeps freed blocks up to the size of the largest so far, if that is under 32 MB.
+        # Until then it unmaps a small model's maps, and every image pays for fresh pages.
+        np.empty(31 * 2**20, np.uint8)
 
     def trim_if_grown(self) -> None:
         if not (self.can_trim and _MALLOC_TRIM):
