@@ -38,6 +38,7 @@ class Body(Stage):
 
     named_outputs = BodyMaps
     has_few_shapes = True
+    keeps_int8_peaks = True
 
     def __init__(self, spec: specs.Yolo, classes: int) -> None:
         super().__init__()
@@ -54,6 +55,8 @@ class Body(Stage):
 
 class ProtoNet(Stage):
     """From levels of h x w cells at the finest to [batch, h + 1, (w + 1) * 4, prototypes]."""
+
+    keeps_int8_peaks = True
 
     def __init__(self, spec: Prototypes, strides: Sequence[int]) -> None:
         super().__init__()

@@ -17,7 +17,8 @@ class Stage(nn.Module):
     It maps tensors to a tuple of tensors, or to `named_outputs`: a named tuple whose fields each
     hold one map for every level. Maps are NHWC on both sides. `input_shapes` has -1 for each size
     that varies. Only a `quantisable` stage may run in int8, and only a `replayable` one as a CUDA
-    graph. One that `has_few_shapes` is worth compiling for each.
+    graph. One that `has_few_shapes` is worth compiling for each. One that `keeps_int8_peaks`
+    is quantised over its activations' whole range, since its rare high values are its detections.
     """
 
     input_shapes: Sequence[Sequence[int]] = [(-1, -1, -1, 3)]
@@ -25,6 +26,7 @@ class Stage(nn.Module):
     quantisable = True
     replayable = True
     has_few_shapes = False
+    keeps_int8_peaks = False
     # The magnitude that its layers reach on noise, if a run has already shown it.
     largest_activation: float | None = None
 

@@ -40,7 +40,7 @@ def compile_stages(
         models = {name: _convert(stage) for name, stage in stages.items()}
         if photos:
             for name, samples in stage_inputs(engine, photos).items():
-                models[name] = _quantise(models[name], samples)
+                models[name] = _quantise(models[name], samples, stages[name].keeps_int8_peaks)
         _write(folder, models)
     for name, stage in stages.items():
         engine.network.set_submodule(name, CompiledStage(models[name], stage, precision))
@@ -67,12 +67,20 @@ def _convert(stage: Stage) -> Any:
 
 
 @keeping_signal_stack()
-def _quantise(model: Any, samples: list[list[Tensor]]) -> Any:
+def _quantise(model: Any, samples: list[list[Tensor]], keep_peaks: bool) -> Any:
     # NNCF shows its progress on standard output, which is for results.
     with redirect_stdout(sys.stderr):
         nncf = import_quietly("nncf")
         data = nncf.Dataset(samples, lambda inputs: [x.float().numpy() for x in inputs])
-        return nncf.quantize(model, data, subset_size=len(samples))
+        settings = {}
+        if keep_peaks:
+            # By default a range is symmetric, and ends at the mean of the photos' maxima.
+            ranges = import_quietly("nncf.quantization.range_estimator").RangeEstimatorParametersSet
+            settings["preset"] = nncf.QuantizationPreset.MIXED
+            settings["advanced_parameters"] = nncf.AdvancedQuantizationParameters(
+                activations_range_estimator_params=ranges.MINMAX
+            )
+        return nncf.quantize(model, data, subset_size=len(samples), **settings)
 
 
 def _read(folder: Path, names: list[str]) -> dict[str, Any] | None:
