@@ -3,6 +3,7 @@
 It needs no anchors and no NMS: each query gives at most one detection.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -56,11 +57,16 @@ class Decoder(Stage):
         self.blocks = nn.ModuleList(Block(spec, cross=True) for _ in range(spec.layers))
 
     def forward(self, memory: Tensor, positions: Tensor) -> tuple[Tensor]:
+        *_, last = self.layers(memory, positions)
+        return (last,)
+
+    def layers(self, memory: Tensor, positions: Tensor) -> Iterator[Tensor]:
+        """The queries after each block. Training puts a loss on all of them."""
         keys = memory + positions
         x = torch.zeros_like(self.queries.weight).expand(memory.shape[0], -1, -1)
         for block in self.blocks:
             x = block(x, self.queries.weight, keys, memory)
-        return (x,)
+            yield x
 
 
 class Predictor(Stage):
@@ -106,11 +112,15 @@ class Detr(Network):
         self.predictor = Predictor(self.width, self.softmax_width)
 
     def heads(self, images: Tensor, sizes: Tensor | None = None) -> QueryHeads:
+        return QueryHeads(*self.predictor(*self.decoder(*self.encode(images))))
+
+    def encode(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """The encoder's output for each cell, and the cells' positions."""
         rows, columns = ((side + self.stride - 1) // self.stride for side in images.shape[1:3])
         positions = sine_positions(rows, columns, self.width, images.device)
         (tokens,) = self.body(images)
         (memory,) = self.encoder(tokens, positions)
-        return QueryHeads(*self.predictor(*self.decoder(memory, positions)))
+        return memory, positions
 
     def decode(self, heads: QueryHeads, request: Request, limit: int, ops: Ops) -> Output:
         scores = heads.logits.softmax(-1)[..., : self.classes]
