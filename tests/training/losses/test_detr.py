@@ -41,7 +41,9 @@ def test_the_loss_and_its_gradient_are_those_of_transformers(layers, counts):
     heads = QueryHeads(logits.squeeze(0), boxes.squeeze(0))
     found = sum(build_loss(build_network(SPEC), SPEC)(heads, sizes, targets, None).values())
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=0)
-    torch.testing.assert_close(*(torch.autograd.grad(x, (logits, boxes)) for x in (found, expected)))
+    torch.testing.assert_close(
+        *(torch.autograd.grad(x, (logits, boxes)) for x in (found, expected))
+    )
 
 
 def test_outputs_that_are_not_finite_reach_the_loss():
