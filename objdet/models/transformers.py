@@ -86,17 +86,27 @@ class Transformers(Network):
                 f"pass an image_size that suits it ({first_line(error)})"
             ) from error
 
+    def load_unadapted(self, weights: Mapping[str, Tensor]) -> None:
+        """Copy the tensors into transformers' own layers, which can learn. BatchNorm is frozen."""
+        self.load_state_dict(weights)
+        for module in self.eval().modules():
+            if isinstance(module, torch.nn.BatchNorm2d):
+                module.requires_grad_(False)
+
     def heads(self, images: Tensor, sizes: Tensor | None = None) -> QueryHeads:
-        padding = {}
+        found = self.run(images, sizes)
+        return QueryHeads(
+            found.logits, found.pred_boxes, found.pred_masks if self.has_masks else None
+        )
+
+    def run(self, images: Tensor, sizes: Tensor | None, **inputs: Any) -> Any:
+        """transformers' own output."""
         is_padded = self.preprocess.canvas != (1, 1)
         if is_padded and self.wrapped.config.model_type != "yolos" and sizes is not None:
             rows, columns = (torch.arange(side, device=images.device) for side in images.shape[1:3])
             widths, heights = sizes.T[..., None, None]
-            padding["pixel_mask"] = ((rows[:, None] < heights) & (columns < widths)).long()
-        found = self.wrapped(pixel_values=nchw(images), **padding)
-        return QueryHeads(
-            found.logits, found.pred_boxes, found.pred_masks if self.has_masks else None
-        )
+            inputs["pixel_mask"] = ((rows[:, None] < heights) & (columns < widths)).long()
+        return self.wrapped(pixel_values=nchw(images), **inputs)
 
     def decode(self, heads: QueryHeads, request: Request, limit: int, ops: Ops) -> Output:
         if self.spec.activation == "softmax":

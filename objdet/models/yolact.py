@@ -147,9 +147,7 @@ class Yolact(Network):
         """Probabilities over the whole image, zero beyond one cell around each box."""
         covered = []
         for axis, side in enumerate((2 * finest.shape[2], 2 * finest.shape[1])):
-            low, high = (found.boxes[..., axis::2] / sizes[:, None, axis, None] * side).unbind(-1)
-            cells = torch.arange(side, device=finest.device)
-            within = (cells >= low[..., None] - 1) & (cells < high[..., None] + 1)
+            within = covered_cells(found.boxes[..., axis::2] / sizes[:, None, axis, None], side)
             covered.append(within & (found.scores > EMPTY)[..., None])
         columns, rows = covered
 
@@ -174,6 +172,13 @@ class Yolact(Network):
         corners = box / (width, height, width, height) * (grid.shape[::-1] * 2)
         cells = (corners + np.array([-1, -1, 1, 1])).clip(0, max(grid.shape)).astype(int).tolist()
         return whole_image_mask(grid, cells, width, height, 0.5)
+
+
+def covered_cells(spans: Tensor, side: int) -> Tensor:
+    """[..., side]: the cells within one of [..., 2] spans, which are fractions of an axis."""
+    low, high = (spans * side).unbind(-1)
+    cells = torch.arange(side, device=spans.device)
+    return (cells >= low[..., None] - 1) & (cells < high[..., None] + 1)
 
 
 def _window(covered: Tensor) -> tuple[int, int]:

@@ -24,8 +24,13 @@ class Attention(nn.Module):
             part.reshape(part.shape[0], -1, self.heads, self.head_width).transpose(1, 2)
             for part in (self.query(queries), self.key(keys), self.value(values))
         )
-        attended = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
-        normalised: Tensor = self.norm(x + self.output(attended))
+        if q.requires_grad and q.is_cpu:
+            # There, PyTorch's backward pass is twice as fast in fp32 as in bf16.
+            with torch.autocast("cpu", enabled=False):
+                attended = F.scaled_dot_product_attention(q.float(), k.float(), v.float())
+        else:
+            attended = F.scaled_dot_product_attention(q, k, v)
+        normalised: Tensor = self.norm(x + self.output(attended.transpose(1, 2).flatten(2)))
         return normalised
 
 

@@ -69,12 +69,19 @@ class RPN(nn.Module):
         deltas = Computed(by_anchor(maps.deltas, 4))
         return RpnHeads(self.anchors(images, levels), objectness, deltas)
 
-    def propose(self, heads: RpnHeads, request: Request, ops: Ops) -> Decoded:
-        """Boxes by falling objectness logit. Of the request, only the sizes count."""
+    def propose(
+        self, heads: RpnHeads, request: Request, ops: Ops, top_k: int = 0, count: int = 0
+    ) -> Decoded:
+        """Boxes by falling objectness logit. Of the request, only the sizes count.
+
+        Training passes a `top_k` and a `count` of its own, in place of the spec's.
+        """
         own = request._replace(
             min_scores=no_threshold(request.sizes),
             iou_threshold=torch.full_like(request.iou_threshold, self.spec.iou_threshold),
             merge_classes=None,
         )
-        decoder = DenseDecoder(self.spec.coder, self.spec.top_k, within_levels=True)
-        return decoder(heads.objectness, heads.deltas, heads.grid, own, self.spec.count, ops)
+        decoder = DenseDecoder(self.spec.coder, top_k or self.spec.top_k, within_levels=True)
+        return decoder(
+            heads.objectness, heads.deltas, heads.grid, own, count or self.spec.count, ops
+        )
