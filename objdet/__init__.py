@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from objdet.scoring.folder import score_folder
     from objdet.scoring.summary import Failure, Summary
     from objdet.specs import Thresholds
+    from objdet.training.run import train
     from objdet.video import VideoWriter, read_frames
     from objdet.zoo.manifest import ModelEntry, list_models
 
@@ -55,6 +56,7 @@ __all__ = [
     "read_image",
     "read_pages",
     "score_folder",
+    "train",
 ]
 
 # Names are imported on first use, so that `import objdet` does not wait for torch.
@@ -70,6 +72,7 @@ _MODULES = {
     "scoring.folder": ("score_folder",),
     "scoring.summary": ("Failure", "Summary"),
     "specs": ("Thresholds",),
+    "training.run": ("train",),
     "video": ("VideoWriter", "read_frames"),
     "zoo.manifest": ("ModelEntry", "list_models"),
 }

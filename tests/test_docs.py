@@ -16,6 +16,7 @@ from PIL import Image
 from objdet import Result
 from objdet.zoo.download import cache_path
 from objdet.zoo.manifest import find_model
+from testkit.drawn_shapes import draw_split
 from testkit.seeded_models import PHOTOS, REFERENCE, seeded_checkpoint
 from tests.folders import ROOT
 from tests.zoo.test_published_weights import published
@@ -47,6 +48,8 @@ def files(tmp_path_factory):
         "annotations": [{"id": 1, "image_id": 1, "category_id": 1, "bbox": [171, 17, 240, 283]}],
     }
     (folder / "instances_val2017.json").write_text(json.dumps(dataset))
+    for seed, split in enumerate(["train", "valid", "test"]):
+        draw_split(folder / "shapes" / split, 2, seed)
     (folder / "clip.mp4").touch()
     if find_spec("av"):
         write_clip(folder / "clip.mp4")
@@ -89,7 +92,9 @@ def run(files, tmp_path):
 
 
 def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
+    # Training gets the time for one step.
+    text = re.sub(r"(minutes[= ])\d+", r"\g<1>0.001", page.read_text(encoding="utf-8"))
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.M | re.S)
 
 
 def pages_with(language):
@@ -136,6 +141,7 @@ def test_links_lead_somewhere(page):
         ("own_checkpoint.py", ["output/model_final.pth"]),
         ("ray_pipeline.py", []),
         ("tiles.py", []),
+        ("train.py", ["shapes", "0.001"]),
         ("video.py", ["clip.mp4"]),
     ],
 )

@@ -11,10 +11,12 @@ from objdet.cli.export import export
 from objdet.cli.models import download, inspect, models
 from objdet.cli.options import OnceOnlyCommand
 from objdet.cli.predict import predict
+from objdet.cli.train import train
 
 _COMMANDS: dict[str, Callable[..., None]] = {
     "predict": predict,
     "eval": evaluate,
+    "train": train,
     "models": models,
     "download": download,
     "inspect": inspect,

@@ -122,6 +122,12 @@ Overwrite = Annotated[bool, Option("--overwrite", help="Discard what the output 
 
 def loader(model: str | None, **options: Any) -> Callable[[], "Detector"]:
     """A function that loads the model, for a command to call once its other input has passed."""
+    name = model_name(model)
+    return lambda: objdet.load(name, **options)
+
+
+def model_name(model: str | None) -> str:
+    """What `--model` names, for a command that is about to read images with it."""
     from objdet.zoo.manifest import DEFAULT_MODEL, find_model
 
     name = DEFAULT_MODEL if model is None else model
@@ -129,7 +135,7 @@ def loader(model: str | None, **options: Any) -> Callable[[], "Detector"]:
     if name.replace("-", "_").isidentifier() and not Path(name).exists():
         find_model(name)
     _allow_a_gigapixel()
-    return lambda: objdet.load(name, **options)
+    return name
 
 
 def model_files(*sources: str | Path | None) -> list[Path]:
