@@ -94,19 +94,20 @@ class Transformers(Network):
                 module.requires_grad_(False)
 
     def heads(self, images: Tensor, sizes: Tensor | None = None) -> QueryHeads:
-        found = self.run(images, sizes)
+        found = self.wrapped(**self.inputs(images, sizes))
         return QueryHeads(
             found.logits, found.pred_boxes, found.pred_masks if self.has_masks else None
         )
 
-    def run(self, images: Tensor, sizes: Tensor | None, **inputs: Any) -> Any:
-        """transformers' own output."""
+    def inputs(self, images: Tensor, sizes: Tensor | None) -> dict[str, Tensor]:
+        """The keywords of transformers' own forward."""
+        inputs = {"pixel_values": nchw(images)}
         is_padded = self.preprocess.canvas != (1, 1)
         if is_padded and self.wrapped.config.model_type != "yolos" and sizes is not None:
             rows, columns = (torch.arange(side, device=images.device) for side in images.shape[1:3])
             widths, heights = sizes.T[..., None, None]
             inputs["pixel_mask"] = ((rows[:, None] < heights) & (columns < widths)).long()
-        return self.wrapped(pixel_values=nchw(images), **inputs)
+        return inputs
 
     def decode(self, heads: QueryHeads, request: Request, limit: int, ops: Ops) -> Output:
         if self.spec.activation == "softmax":

@@ -1,9 +1,8 @@
 """Training the detectors that transformers implements, through their own losses."""
 
-import copy
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,15 +21,16 @@ _PER_CLASS = r"(class_embed|score_head|class_labels_classifier)(\.\d+)?\.(weight
 _NEW_ROW_NOISE = 0.1
 
 
-class LossArguments(NamedTuple):
-    """What a model passes to its loss: raw outputs, the labels and its config."""
+class LossCall(NamedTuple):
+    """A model's loss, and what the model passed to it: raw outputs, the labels and its config."""
 
+    function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
 
 class TransformersLoss(Loss):
-    """For a network that `load_unadapted` filled.
+    """For a network that `load_unadapted` filled. A batch trains masks if all its objects have one.
 
     Dropout and denoising queries, in `heads`, draw from torch's global generator.
     """
@@ -41,54 +41,47 @@ class TransformersLoss(Loss):
     def __init__(self, network: Transformers, spec: specs.ModelSpec) -> None:
         super().__init__(network)
 
-    def heads(self, images: Tensor, sizes: Tensor, targets: Sequence[Target]) -> LossArguments:
+    def heads(self, images: Tensor, sizes: Tensor, targets: Sequence[Target]) -> LossCall:
         model = self.network.wrapped.train()
         for module in model.modules():
             if isinstance(module, nn.BatchNorm2d):
                 module.eval()
+        targets = [target.ordinary() for target in targets]
         labels = [
-            self._labels(target.ordinary(), size, images.shape[1:3])
-            for target, size in zip(targets, sizes, strict=True)
+            {"class_labels": self.network.outputs[one.classes], "boxes": relative_boxes(one, size)}
+            for one, size in zip(targets, sizes, strict=True)
         ]
-        # The model calls its loss within its forward, where it would run under autocast.
-        own_loss = model.loss_function
-        model.loss_function = lambda *args, **kwargs: (LossArguments(args, kwargs), None, None)
-        try:
-            arguments: LossArguments = self.network.run(images, sizes, labels=labels).loss
-        finally:
-            model.loss_function = own_loss
-        return arguments
-
-    def _labels(self, target: Target, size: Tensor, shape: Sequence[int]) -> dict[str, Tensor]:
-        labels = {
-            "class_labels": self.network.outputs[target.classes],
-            "boxes": relative_boxes(target, size),
-        }
         if self.network.has_masks:
-            blank = target.crowds.new_zeros(len(target.boxes), *shape)
-            labels["masks"] = (blank if target.masks is None else target.masks).float()
-        return labels
+            if {target.masks is not None for target in targets if len(target.boxes)} == {True}:
+                none = images.new_zeros(0, *images.shape[1:3])
+                for label, target in zip(labels, targets, strict=True):
+                    label["masks"] = (none if target.masks is None else target.masks).float()
+            else:
+                # The detector within it. With no object, its own loss would be an empty tensor.
+                model = model.model
+
+        # The model calls its loss within its forward, where that would run under autocast.
+        own = model.loss_function
+        model.loss_function = lambda *args, **kwargs: (LossCall(own, args, kwargs), None, None)
+        try:
+            call: LossCall = model(**self.network.inputs(images, sizes), labels=labels).loss
+        finally:
+            model.loss_function = own
+        return call
 
     def forward(
-        self,
-        heads: LossArguments,
-        sizes: Tensor,
-        targets: Sequence[Target],
-        generator: torch.Generator,
+        self, heads: LossCall, sizes: Tensor, targets: Sequence[Target], generator: torch.Generator
     ) -> Terms:
-        model = self.network.wrapped
-        args, kwargs = pytree.tree_map_only(Tensor, _widened, heads)
+        args, kwargs = pytree.tree_map_only(Tensor, _widened, (heads.args, heads.kwargs))
         # Its matcher raises an error for these, where the caller looks at the loss.
         for output in pytree.tree_leaves((args, kwargs)):
             if isinstance(output, Tensor) and output.requires_grad and not output.isfinite().all():
                 return {"total": output.sum()}
-        if self.network.has_masks and any(t.masks is None and len(t.boxes) for t in targets):
-            config = copy.copy(model.config)
-            config.mask_class_loss_coefficient = config.mask_dice_loss_coefficient = 0
-            args = [config if arg is model.config else arg for arg in args]
+        # Masks are compared at random points.
+        seed = torch.randint(2**62, (), generator=generator)
         with in_fp32(sizes), torch.random.fork_rng([] if sizes.is_cpu else [sizes.device]):
-            torch.manual_seed(torch.randint(2**62, (), generator=generator))
-            total, *_ = model.loss_function(*args, **kwargs)
+            torch.manual_seed(seed)
+            total, *_ = heads.function(*args, **kwargs)
         return {"total": total}
 
 
