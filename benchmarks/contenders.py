@@ -39,7 +39,7 @@ def peer(name, weights, device="cpu", exported=False):
     if entry.origin == "torchvision":
         return _torchvision(name, weights, device, exported)
     if entry.origin == "yolact":
-        return _trunk_alone(device, exported)
+        return _backbone_alone(device, exported)
     if weights is None and not exported:
         from transformers import pipeline
 
@@ -83,17 +83,17 @@ def _torchvision(name, weights, device, exported):
     return run
 
 
-def _trunk_alone(device, exported):
+def _backbone_alone(device, exported):
     """Less than YOLACT's own work: only ResNet-101, on an image that is ready."""
     from torchvision.models import resnet101
 
-    trunk = torch.nn.Sequential(*list(resnet101().children())[:-2]).eval().to(device)
-    trunk = _Exported(trunk) if exported else trunk
+    backbone = torch.nn.Sequential(*list(resnet101().children())[:-2]).eval().to(device)
+    backbone = _Exported(backbone) if exported else backbone
     image = torch.randn(1, 3, 550, 550, device=device)
 
     @torch.inference_mode()
     def run(photos):
-        return [trunk(image)[:0] for _ in photos]
+        return [backbone(image)[:0] for _ in photos]
 
     return run
 

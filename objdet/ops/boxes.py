@@ -59,8 +59,8 @@ def _from_deltas(
 def _from_distances(values: Tensor, centre: Tensor, stride: Tensor, bins: int) -> Tensor:
     """With several bins, as in Li et al., 2020, "Generalized Focal Loss"."""
     if bins > 1:
-        shares = values.unflatten(-1, (4, bins)).softmax(-1)
-        values = (shares * torch.arange(bins, device=values.device)).sum(-1)
+        probabilities = values.unflatten(-1, (4, bins)).softmax(-1)
+        values = (probabilities * torch.arange(bins, device=values.device)).sum(-1)
     return torch.cat([centre - values[..., :2] * stride, centre + values[..., 2:] * stride], dim=-1)
 
 
