@@ -56,7 +56,8 @@ class Body(Stage):
 class ProtoNet(Stage):
     """From levels of h x w cells at the finest to [batch, h + 1, (w + 1) * 4, prototypes]."""
 
-    keeps_int8_peaks = True
+    # Each window is a new shape, for which int8 takes longer to prepare than it saves.
+    quantisable = False
 
     def __init__(self, spec: Prototypes, strides: Sequence[int]) -> None:
         super().__init__()

@@ -2,7 +2,6 @@
 
 import json
 import pickle
-import shutil
 
 import numpy as np
 import pytest
@@ -50,7 +49,6 @@ def test_a_folder_resumes(model, file, tmp_path):
     assert output.read_bytes() == written
 
 
-@pytest.mark.xfail(reason="a run's settings do not record validation yet")
 def test_validation_does_not_resume_a_plain_run(model, tmp_path):
     """Even at equal thresholds, it pads and selects in another way."""
     output = tmp_path / "rows.jsonl"
@@ -123,11 +121,9 @@ def test_labels_rename_classes_or_leave_them_out(model, file):
 
 
 def test_int8_finds_much_the_same(tmp_path):
-    """Random weights amplify rounding, so it is calibrated on the very photo."""
     pytest.importorskip("nncf")
-    shutil.copy(PHOTO, tmp_path)
     model = objdet.load(
-        tiny_yolo_file(tmp_path), precision="int8", calibration=tmp_path, device="cpu"
+        tiny_yolo_file(tmp_path), precision="int8", calibration=FOLDER, device="cpu"
     )
     expected, actual = tiny_yolo().predict(PHOTO), model.predict(PHOTO, min_score=0.01)
     agreement = Agreement()
