@@ -1,6 +1,10 @@
 import os
 import sys
 
+# With several workers, each has a core. OpenMP reads this when torch is first imported.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 import pytest
 import torch
 

@@ -34,7 +34,7 @@ class _Graph(nn.Module):
         self.network, self.normalise = engine.network, engine.normalise
         self.spec, self.thresholds = parts.spec, thresholds
         anchors = parts.spec.network.anchor_spec
-        self.ops = onnx_ops(max(parts.spec.classes, len(anchors.strides) if anchors else 0))
+        self.ops = onnx_ops(parts.spec.classes, len(anchors.strides) if anchors else 0)
 
     def forward(self, image: Tensor) -> dict[str, Tensor]:
         height, width, _ = image.shape

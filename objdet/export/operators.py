@@ -19,9 +19,10 @@ OPSET = 18
 
 @dataclass(frozen=True)
 class OnnxOps(Ops):
-    """`groups` is more than any class, or pyramid level, that NMS will be given."""
+    """`levels` counts the pyramid's, within which an RPN's boxes compete as within classes."""
 
-    groups: int = 0
+    classes: int = 0
+    levels: int = 0
 
     def suppress(
         self,
@@ -33,7 +34,10 @@ class OnnxOps(Ops):
         merge_classes: Tensor | None = None,
     ) -> Candidates:
         assert merge_classes is None
-        survives = (_fast_nms if fast else _greedy_nms)(found, iou_threshold, self.groups)
+        if fast:
+            survives = _fast_nms(found, iou_threshold, self.classes)
+        else:
+            survives = _greedy_nms(found, iou_threshold, max(self.classes, self.levels))
         scores, slots = _best(found.scores.masked_fill(~survives, EMPTY), EMPTY, limit)
         # Later heads then run only on what is left, and on one slot if nothing is.
         count = (scores > EMPTY).sum().clamp(min=1).item()
@@ -42,9 +46,16 @@ class OnnxOps(Ops):
         return found.take(slots.masked_fill(scores == EMPTY, -1)[:, :count])
 
 
-def onnx_ops(groups: int) -> Ops:
+def onnx_ops(classes: int, levels: int) -> Ops:
     # Selection reads only the first threshold, since an exported graph has one for all classes.
-    return OnnxOps(_select, _select_per_class, roi_align=_roi_align, static=True, groups=groups)
+    return OnnxOps(
+        _select,
+        _select_per_class,
+        roi_align=_roi_align,
+        static=True,
+        classes=classes,
+        levels=levels,
+    )
 
 
 def _best(scores: Tensor, threshold: Tensor | float, k: int) -> tuple[Tensor, Tensor]:

@@ -63,7 +63,7 @@ def _taps(
     start: Tensor, bin_size: Tensor, samples: Tensor, length: Tensor, bins: int
 ) -> tuple[Tensor, Tensor]:
     """Along one axis, the two pixels and weights of each sample: [boxes, bins, 2 * samples]."""
-    sample = torch.arange(max(1, int(samples.max())), device=start.device)
+    sample = torch.arange(max(1, int(samples.max())), dtype=start.dtype, device=start.device)
     start, bin_size, samples, length = (
         field[:, None, None] for field in (start, bin_size, samples, length)
     )

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 pytest.importorskip("onnxruntime")
 pytest.importorskip("onnxscript")
@@ -44,6 +45,8 @@ def test_the_graph_agrees_with_objdet(name, tmp_path):
     for shape in [(400, 600), (500, 330), (100, 700)]:
         height, width = resized_size(engine.spec, *shape)
         image = pixels[300 : 300 + height, 1100 : 1100 + width].copy()
+        if name in TINY_YOLOS:  # They find nothing in that crop.
+            image = np.array(Image.open(PHOTOS["landscape.jpg"]).resize((width, height)))
         outputs = session.run(None, {"image": image})
         actual = dict(zip([output.name for output in session.get_outputs()], outputs, strict=True))
         placement = place(engine.spec, *shape)

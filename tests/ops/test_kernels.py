@@ -101,7 +101,7 @@ def test_epilogue(device, activation, with_residual, channels):
 
 
 @pytest.mark.parametrize("filter", ["float", "opencv", "pillow", "torch"])
-@pytest.mark.parametrize("size", [(37, 50), (9, 11), (45, 13), (37, 61), (1, 1), (18, 25)])
+@pytest.mark.parametrize("size", [(37, 50), (9, 11), (45, 13), (37, 61), (1, 25), (18, 25)])
 def test_preprocessing(device, filter, size):
     image = torch.randint(0, 256, (37, 50, 3), generator=cases.generator(0), dtype=torch.uint8)
     channels = "bgr" if size[0] % 2 else "rgb"

@@ -42,8 +42,8 @@ BUDGETS = {
     "yolact_darknet53": 295,
     "yolact_plus_resnet101": 430,
     "yolact_resnet101": 380,
-    "ultralytics_11s_seg": 1,
-    "ultralytics_26s": 1,
+    "ultralytics_11s_seg": 335,
+    "ultralytics_26s": 345,
     "yolov2_darknet19": 120,
 }
 

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 pytest.importorskip("openvino")
 
@@ -74,7 +75,7 @@ def test_int8_is_close_and_quiet(name, cache, capfd):
     def finest_level(detector):
         engine = detector.pipeline.engine
         images = engine.collate([engine.prepare(objdet.read_image(PHOTO))])
-        return engine.network.body(images)[0].float()
+        return tree_leaves(engine.network.body(images))[0].float()
 
     expected = finest_level(tiny_detector(name))
     assert 0 < (finest_level(model) - expected).norm() / expected.norm() < 0.1

@@ -75,7 +75,7 @@ def _quantise(model: Any, samples: list[list[Tensor]], keep_peaks: bool) -> Any:
         settings = {}
         if keep_peaks:
             # By default a range is symmetric, and ends at the mean of the photos' maxima.
-            ranges = import_quietly("nncf.quantization.range_estimator").RangeEstimatorParametersSet
+            ranges = nncf.quantization.range_estimator.RangeEstimatorParametersSet
             settings["preset"] = nncf.QuantizationPreset.MIXED
             settings["advanced_parameters"] = nncf.AdvancedQuantizationParameters(
                 activations_range_estimator_params=ranges.MINMAX
