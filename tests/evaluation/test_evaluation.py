@@ -111,6 +111,7 @@ def reference(dataset, results, kind):
                 score = found.score if found.mask_score is None else found.mask_score
                 entry |= {"segmentation": found.mask.to_rle(), "score": score}
             entries.append(entry)
+    truth.dataset.setdefault("info", {})  # pycocotools 2.0.10 insists on it.
     evaluator = COCOeval(truth, truth.loadRes(entries), kind)
     evaluator.evaluate()
     evaluator.accumulate()
