@@ -6,6 +6,8 @@ from datetime import timedelta
 from rich import progress as bars
 from rich.console import Console
 
+from objdet.checkpoints.parts import ModelParts
+from objdet.training.batches import Batches
 from objdet.training.schedule import Clock, Progress, Validation
 
 _AVERAGED_STEPS = 20
@@ -28,6 +30,14 @@ class Display:
 
     def say(self, text: str) -> None:
         self.console.print(text, soft_wrap=True, emoji=False)
+
+    def begin(self, parts: ModelParts, batches: Batches, progress: Progress) -> None:
+        self.say(
+            f"Training {parts.name} on {len(batches.samples):,} images and {len(parts.labels):,} "
+            f"classes, with {progress.validation_images:,} images to validate"
+        )
+        if progress.step:
+            self.say(f"Resuming at step {progress.step:,}, {progress.done:.0%} of the way")
 
     def update(self, progress: Progress, clock: Clock) -> None:
         loss = statistics.fmean(progress.losses[-_AVERAGED_STEPS:])

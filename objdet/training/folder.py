@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from pydantic import TypeAdapter
@@ -20,10 +20,25 @@ _VERSION = 1
 _START_AGAIN = "choose another output, or pass overwrite to discard it"
 
 
+class Settings(NamedTuple):
+    """What makes two commands the same run. `model` and `dataset` are fingerprints."""
+
+    model: str
+    dataset: str
+    epochs: int | None
+    minutes: float | None
+    image_size: int | None
+    batch_size: int
+    learning_rate: float
+    augment: bool
+    mirror: bool
+    seed: int
+
+
 class RunFolder:
     """`record` says what was asked for and how it went; `state` is there until the run ends."""
 
-    def __init__(self, path: Path, settings: dict[str, Any]) -> None:
+    def __init__(self, path: Path, settings: Settings) -> None:
         self.path, self.settings = path, settings
         self.model, self.state = path / "model.safetensors", path / "resume.pt"
         self.curves, self.predictions = path / "curves.png", path / "predictions.jpg"
@@ -49,7 +64,8 @@ class RunFolder:
         earlier = self._read_record().get("settings")
         if not isinstance(earlier, dict):
             raise ObjdetError(f"{found} exists, and is not from a training run; {_START_AGAIN}")
-        if changed := [name for name, value in self.settings.items() if earlier.get(name) != value]:
+        asked = self.settings._asdict()
+        if changed := [name for name, value in asked.items() if earlier.get(name) != value]:
             raise ObjdetError(
                 f"{self.path} holds a run that differs in {', '.join(changed)}; {_START_AGAIN}"
             )
@@ -65,7 +81,7 @@ class RunFolder:
     def write_record(self, progress: Progress, finished: bool = False) -> None:
         record = {
             "version": _VERSION,
-            "settings": self.settings,
+            "settings": self.settings._asdict(),
             "finished": finished,
             "image_size": progress.image_size,
             "validation_images": progress.validation_images,

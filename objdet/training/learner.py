@@ -61,7 +61,7 @@ class Learner:
             if copy is not tensor:
                 tensor.grad = None if copy.grad is None else copy.grad.float()
                 copy.grad = None
-        if not nn.utils.clip_grad_norm_(self.copies, _MAX_GRADIENT_NORM, foreach=True).isfinite():
+        if not nn.utils.clip_grad_norm_(self.copies, _MAX_GRADIENT_NORM).isfinite():
             raise _not_finite("the gradient", batch)
         for group in self.optimiser.param_groups:
             group["lr"] = rate * group["share"]

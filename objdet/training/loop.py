@@ -48,11 +48,10 @@ class Loop:
     clock: Clock
     steps: int | None
     sizes: tuple[int, int] | None
-    learning_rate: float
-    seed: int
 
     def run(self, display: Display) -> None:
         progress, durations = self.progress, []
+        display.begin(self.learner.start, self.batches, progress)
         next_save = self.clock.seconds + _SECONDS_BETWEEN_SAVES
         with display.bar, _deferred_interrupt() as interrupted:
             while progress.done < 1:
@@ -69,15 +68,18 @@ class Loop:
                     next_save = self._save_state()
                     if interrupted.is_set():
                         raise KeyboardInterrupt
+        self.folder.finish(progress)
+        display.conclude(progress)
 
     def _step(self) -> float:
         """Take one, and return its seconds."""
-        progress, started = self.progress, time.monotonic()
+        progress, settings, started = self.progress, self.folder.settings, time.monotonic()
         # Seeding each step lets a resumed run draw just what an unbroken one would.
-        torch.manual_seed(np.random.SeedSequence([self.seed, progress.step]).generate_state(1)[0])
+        (seed,) = np.random.SeedSequence([settings.seed, progress.step]).generate_state(1)
+        torch.manual_seed(seed)
         preprocess = at_size(self.learner.start.spec, progress.image_size).preprocess
         batch = self.batches.make(progress.step, preprocess, self.learner.device)
-        progress.losses.append(self.learner.step(batch, self.learning_rate * progress.rate))
+        progress.losses.append(self.learner.step(batch, settings.learning_rate * progress.rate))
         progress.step += 1
 
         seconds = time.monotonic() - started

@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 from objdet.datasets import Dataset
 from objdet.datasets.records import Sample
 from objdet.detector import Detector
-from objdet.evaluation.canvas import Canvas, Chart
+from objdet.evaluation.canvas import GRID, Canvas, Chart
 from objdet.files.atomic import write_file
 from objdet.images import read_image
 from objdet.results import Result
@@ -18,7 +18,7 @@ from objdet.training.schedule import Progress
 from objdet.training.splits import seeded_subset
 
 _BLUE, _ORANGE = "#0072b2", "#e69f00"
-_LOSS_POINTS = 100
+_LOSS_POINTS = 60
 _PHOTOS, _CELL, _GAP, _CAPTION = 8, (480, 360), 8, 28
 
 
@@ -26,31 +26,52 @@ def save_curves(progress: Progress, path: Path) -> None:
     canvas = Canvas(1380, 640)
     last, best = progress.history[-1], progress.best
     assert best is not None
-    across = f"share of {last.epoch:.1f} epochs ({last.step:,} steps)"
 
-    groups = np.array_split(progress.losses, min(_LOSS_POINTS, last.step))
-    losses = np.array([group.mean() for group in groups])
-    highest = max(losses.max(), 1e-9)
+    edges = np.linspace(0, last.step, min(_LOSS_POINTS, last.step) + 1).round().astype(int)
+    losses = np.add.reduceat(progress.losses, edges[:-1]) / np.diff(edges)
+    # The first losses are so high that they would flatten the rest.
+    highest = max(1e-3, min(losses.max(), 3 * float(np.median(losses))))
     chart = Chart(canvas, 75, 65, 500)
-    chart.draw_axes(f"Training loss, now {losses[-1]:.3g}", across, f"loss / {highest:.3g}")
-    chart.draw_line(np.cumsum(list(map(len, groups))) / last.step, losses / highest, _BLUE)
+    right, top = _draw_axes(chart, f"Training loss, now {losses[-1]:.3g}", last.epoch, highest)
+    epochs = edges[1:] / last.step * last.epoch
+    chart.draw_line(epochs / right, np.clip(losses / top, 0, 1), _BLUE)
 
     chart = Chart(canvas, 705, 65, 500)
-    chart.draw_axes(
-        f"Validation AP, best {best.ap:.1f} at epoch {best.epoch:.1f}", across, "AP / 100"
-    )
-    xs = np.array([point.step for point in progress.history]) / last.step
+    title = f"Validation AP, best {best.ap:.1f} at epoch {best.epoch:.1f}"
+    right, top = _draw_axes(chart, title, last.epoch, 100)
+    xs = np.array([point.epoch for point in progress.history]) / right
     lines = [("boxes", _BLUE, [point.box_ap for point in progress.history])]
     if last.mask_ap is not None:
         lines.append(("masks", _ORANGE, [point.mask_ap or 0.0 for point in progress.history]))
     for _, colour, aps in lines:
-        ys = np.array(aps) / 100
+        ys = np.array(aps) / top
         chart.draw_line(xs, ys, colour)
         for x, y in zip(xs, ys, strict=True):
             centre = chart.left + x * chart.side, chart.top + (1 - y) * chart.side
             canvas.pen.circle(centre, 4, colour)
     chart.draw_legend([(name, colour) for name, colour, _ in lines])
     _save(canvas.image, path, "PNG")
+
+
+def _draw_axes(chart: Chart, title: str, epochs: float, highest: float) -> tuple[float, float]:
+    """Axes from 0 to round numbers that hold these two, and which are returned."""
+    canvas, left, top, side = chart.canvas, chart.left, chart.top, chart.side
+    across, up = _ticks(epochs), _ticks(highest)
+    for tick, x in zip(across, np.linspace(left, left + side, len(across)), strict=True):
+        canvas.pen.line((x, top, x, top + side), GRID)
+        canvas.text((x, top + side + 16), f"{tick:g}", 13, align=0.5)
+    for tick, y in zip(up, np.linspace(top + side, top, len(up)), strict=True):
+        canvas.pen.line((left, y, left + side, y), GRID)
+        canvas.text((left - 8, y), f"{tick:g}", 13, align=1)
+    canvas.text((left, top - 28), title, 17)
+    canvas.text((left + side / 2, top + side + 42), "epoch", align=0.5)
+    return across[-1], up[-1]
+
+
+def _ticks(highest: float) -> list[float]:
+    unit = 10.0 ** math.floor(math.log10(highest / 10))
+    step = next(unit * times for times in (1, 2, 5, 10, 20) if 10 * unit * times >= highest)
+    return [step * index for index in range(math.ceil(highest / step) + 1)]
 
 
 def save_predictions(model: Detector, dataset: Dataset, path: Path) -> None:

@@ -26,13 +26,13 @@ from objdet.scoring.files import check_not_input
 from objdet.training.batches import Batches, MaskSource
 from objdet.training.classes import for_dataset, has_masks
 from objdet.training.display import Display
-from objdet.training.folder import RunFolder
+from objdet.training.folder import RunFolder, Settings
 from objdet.training.learner import Learner
 from objdet.training.loop import Loop
 from objdet.training.losses import check_trainable
 from objdet.training.pictures import save_predictions
 from objdet.training.schedule import Clock, Progress, at_size, size_range
-from objdet.training.splits import read_splits
+from objdet.training.splits import Splits, read_splits
 
 _DEFAULT_MINUTES = 10
 
@@ -64,9 +64,11 @@ def train(
     """Fine-tune `model` on `dataset`, and return the best one, kept as `output/model.safetensors`.
 
     The schedule is fitted to `epochs` or to `minutes`, whichever ends first; with neither, to ten
-    minutes. `validation` is another dataset, in place of this one's `val` or a fifth of it. Turn
-    `mirror` off if left and right matter. The same call resumes a run that was stopped, and returns
-    the model of one that finished. `model`, and the keywords from `weights` on, are as in `load`.
+    minutes. `validation` is another dataset, in place of this one's `val` or a fifth of it. Without
+    `augment` the images stay as they are, and without `mirror` left stays left.
+
+    The same call resumes a run that was stopped, and returns the model of one that finished.
+    `model`, and the keywords from `weights` on, are as in `load`.
     """
     started = time.monotonic()
     if epochs is None and minutes is None:
@@ -82,73 +84,63 @@ def train(
     parts = resolve(model, weights=weights, config=config, labels=labels, image_size=image_size)
     check_trainable(parts.spec)
 
-    settings = {
-        "model": fingerprint(parts),
-        "dataset": splits.fingerprint,
-        "epochs": epochs,
-        "minutes": minutes,
-        "image_size": image_size,
-        "batch_size": batch_size,
-        "learning_rate": learning_rate,
-        "augment": bool(augment),
-        "mirror": bool(mirror),
-        "seed": seed,
-    }
+    settings = Settings(
+        fingerprint(parts), splits.fingerprint, epochs, minutes, image_size, batch_size,
+        learning_rate, bool(augment), bool(mirror), seed,
+    )  # fmt: skip
     folder, display = RunFolder(expand_home(output), settings), Display(progress)
     check_not_input(folder.model, [expand_home(source) for source in (model, weights) if source])
     with folder.locked(), _own_torch_state(torch.device(chosen.device)):
         if not overwrite:
             folder.check_is_ours()
-            if folder.is_finished:
-                display.say(f"The run in {folder.path} has finished; overwrite trains it again")
-                return Detector(resolve(folder.model), target)
-
-        parts = for_dataset(parts, splits.training)
-        sizes = None if image_size else size_range(parts.spec, splits.training)
-        largest = at_size(parts.spec, sizes and sizes[1]).preprocess
-        masks = _mask_source(parts, splits.training)
-        batches = Batches(
-            splits.training.samples,
-            largest,
-            batch_size,
-            seed,
-            masks=masks,
-            augment=augment,
-            mirror=mirror,
-        )
-        batches.read_all(splits.validation.samples)
-        learner = Learner(parts, torch.device(chosen.device), _trains_in_bf16(target))
-
-        steps = epochs and epochs * batches.steps_per_epoch
-        if overwrite:
-            folder.clear()
-        if folder.state.exists():
-            state, tensors = folder.load_state()
-            learner.restore(tensors)
-            del tensors
-            display.say(f"Resuming at step {state.step:,}, {state.done:.0%} of the way")
+        if folder.is_finished and not overwrite:
+            display.say(f"The run in {folder.path} has finished; overwrite trains it again")
         else:
-            # Without a clock to go by, the size cannot depend on this machine's speed.
-            first_size = sizes and sizes[0 if epochs is None else 1]
-            state = Progress(image_size or first_size, len(splits.validation.samples))
-            if steps:
-                state.space_validations(steps)
-            folder.write_record(state)
-        display.say(
-            f"Training {parts.name} on {len(batches.samples):,} images and {len(parts.labels):,} "
-            f"classes, with {len(splits.validation.samples):,} images to validate"
-        )
-        clock = Clock(started, state.seconds, minutes)
-        Loop(
-            learner, batches, splits.validation, folder, state, clock,
-            steps=steps, sizes=sizes, learning_rate=learning_rate, seed=seed,
-        ).run(display)  # fmt: skip
-        folder.finish(state)
-
+            _prepare(parts, splits, folder, target, started, overwrite).run(display)
         best = Detector(resolve(folder.model), target)
-        save_predictions(best, splits.validation, folder.predictions)
-        display.conclude(state)
+        if not folder.predictions.exists():
+            save_predictions(best, splits.validation, folder.predictions)
         return best
+
+
+def _prepare(
+    parts: ModelParts,
+    splits: Splits,
+    folder: RunFolder,
+    target: Target,
+    started: float,
+    overwrite: bool,
+) -> Loop:
+    """Nothing in the folder is discarded before every image has been read."""
+    settings, parts = folder.settings, for_dataset(parts, splits.training)
+    sizes = None if settings.image_size else size_range(parts.spec, splits.training)
+    batches = Batches(
+        splits.training.samples,
+        at_size(parts.spec, sizes and sizes[1]).preprocess,
+        settings.batch_size,
+        settings.seed,
+        masks=_mask_source(parts, splits.training),
+        augment=settings.augment,
+        mirror=settings.mirror,
+    )
+    batches.read_all(splits.validation.samples)
+    learner = Learner(parts, torch.device(target.settle().device), _trains_in_bf16(target))
+    steps = settings.epochs and settings.epochs * batches.steps_per_epoch
+
+    if overwrite:
+        folder.clear()
+    if folder.state.exists():
+        progress, state = folder.load_state()
+        learner.restore(state)
+    else:
+        # With a number of epochs, nothing may depend on this machine's speed.
+        size = settings.image_size or (sizes and sizes[1 if steps else 0])
+        progress = Progress(size, len(splits.validation.samples))
+        if steps:
+            progress.space_validations(steps)
+        folder.write_record(progress)
+    clock = Clock(started, progress.seconds, settings.minutes)
+    return Loop(learner, batches, splits.validation, folder, progress, clock, steps, sizes)
 
 
 def _positive(name: str, value: object) -> float:

@@ -4,13 +4,16 @@ import math
 import time
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from objdet import specs
 from objdet.checkpoints.resizing import with_image_size
 from objdet.datasets import Dataset
 from objdet.ops.resize import resized_size
 
 # A run in minutes starts at this size, and times a few steps to see what it can afford.
-SMALLEST_SIZE, TIMED_STEPS = 320, 8
+_SMALLEST_SIZE, TIMED_STEPS = 320, 8
+_LEAST_OBJECT_PIXELS = 16
 # A larger image is worth its time only once a run has this many steps, and this many epochs.
 _ENOUGH_STEPS, _ENOUGH_EPOCHS = 1200, 12
 _WARM_UP_STEPS, _DECAY_SHARE = 20, 0.6
@@ -105,14 +108,17 @@ class Clock:
 def size_range(spec: specs.ModelSpec, dataset: Dataset) -> tuple[int, int] | None:
     """The least and the greatest `image_size` worth training at, or None if it cannot vary.
 
-    The greatest is the model's own, unless that would enlarge most photos.
+    The greatest is the model's own, unless that would enlarge most photos. The least rises
+    towards it if most objects would be too small to find.
     """
     if isinstance(spec.network, specs.SSD | specs.Transformers):
         return None
     own = min(resized_size(spec.preprocess, 4096, 4096))
-    sides = sorted(min(sample.width, sample.height) for sample in dataset.samples)
-    least = min(own, SMALLEST_SIZE)
-    return least, max(least, min(own, sides[len(sides) // 2]))
+    sides = [min(sample.width, sample.height) for sample in dataset.samples]
+    shares = [np.sqrt(one.areas) / side for one, side in zip(dataset.samples, sides, strict=True)]
+    needed = _LEAST_OBJECT_PIXELS / max(float(np.median(np.concatenate(shares))), 1e-6)
+    greatest = min(own, max(_SMALLEST_SIZE, int(np.median(sides))))
+    return min(greatest, max(_SMALLEST_SIZE, 32 * math.ceil(needed / 32))), greatest
 
 
 def affordable_size(sizes: tuple[int, int], steps: float, steps_per_epoch: int) -> int:

@@ -8,10 +8,12 @@ import torch
 
 from objdet import ObjdetError
 from objdet.datasets import read_dataset
+from objdet.datasets.records import Annotation, make_sample
 from objdet.training.batches import Batches
 from objdet.training.classes import for_dataset
-from objdet.training.schedule import Clock, Progress, affordable_size
+from objdet.training.schedule import Clock, Progress, affordable_size, size_range
 from objdet.training.splits import read_splits
+from objdet.zoo.manifest import find_model
 from testkit.drawn_shapes import SHAPES, draw_split
 from testkit.seeded_models import tiny_parts
 
@@ -72,6 +74,16 @@ def test_boxes_and_masks_move_with_their_pixels(size, tmp_path):
                 points = mask.nonzero().flip(1)
                 assert (points.amin(0) > box[:2] - 3).all() and (points.amax(0) < box[2:] + 3).all()
                 assert mask.sum() > 0.25 * (box[2:] - box[:2]).prod()
+
+
+@pytest.mark.parametrize(
+    ("photo", "side", "sizes"),
+    [(3000, 900, (320, 800)), (3000, 100, (480, 800)), (500, 5, (500, 500)), (96, 30, (320, 320))],
+)
+def test_the_sizes_suit_the_photos_and_their_objects(photo, side, sizes, shapes):
+    sample = make_sample(shapes, (photo, photo), [Annotation(0, (0, 0, side, side))])
+    dataset = replace(read_dataset(shapes), samples=(sample,))
+    assert size_range(find_model("detr_resnet50").spec, dataset) == sizes
 
 
 def test_more_time_buys_a_larger_size_within_the_range():
