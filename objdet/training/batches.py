@@ -158,5 +158,6 @@ def _areas(boxes: Tensor) -> Tensor:
 
 def _filled(boxes: Tensor, size: Size) -> Tensor:
     ys, xs = (torch.arange(side) + 0.5 for side in size)
-    x1, y1, x2, y2 = boxes.T[..., None]
-    return ((ys >= y1) & (ys < y2))[:, :, None] & ((xs >= x1) & (xs < x2))[:, None]
+    x1, y1, x2, y2 = boxes.split(1, dim=1)
+    rows, columns = (ys >= y1) & (ys < y2), (xs >= x1) & (xs < x2)
+    return torch.logical_and(rows[:, :, None], columns[:, None])

@@ -116,7 +116,7 @@ class Loop:
             seconds=self.clock.seconds,
             loss=statistics.fmean(progress.losses[since:]),
             box_ap=report.box.ap,
-            mask_ap=report.mask and report.mask.ap,
+            mask_ap=report.mask.ap if report.mask else None,
             min_score=report.best_min_score,
         )
         progress.history.append(point)

@@ -10,8 +10,8 @@ from testkit.drawn_shapes import draw_split
 from testkit.seeded_models import PHOTOS, tiny_parts
 
 
-def overfit(start, folder, **options):
-    dataset = draw_split(folder / "shapes", 1)
+def overfit(start, folder, masks=True, **options):
+    dataset = draw_split(folder / "shapes", 1, masks=masks)
     options |= {"validation": dataset, "augment": False, "device": "cpu", "backend": "torch"}
     return objdet.evaluate(objdet.train(start, dataset, folder / "run", **options), dataset)
 
@@ -33,6 +33,15 @@ def test_a_family_overfits(name, epochs, rate, size, tmp_path):
     report = overfit(start, tmp_path, epochs=epochs, learning_rate=rate, image_size=size)
     assert report.box.ap50 > 70
     assert report.mask is None or report.mask.ap50 > 70
+
+
+def test_without_masks_yolact_learns_to_fill_its_boxes(tmp_path):
+    save_model(tiny_parts("yolact_resnet50"), start := tmp_path / "start.safetensors")
+    overfit(start, tmp_path, masks=False, epochs=35, learning_rate=0.002, image_size=64)
+    model = objdet.load(tmp_path / "run" / "model.safetensors", device="cpu")
+    found = model.predict(tmp_path / "shapes" / "0.png")[0]
+    x1, y1, x2, y2 = found.box
+    assert found.mask.area > 0.85 * (x2 - x1) * (y2 - y1)
 
 
 @pytest.mark.parametrize("name", ["d_fine", "rf_detr_seg", "rt_detr_v2"])
