@@ -18,9 +18,7 @@ from objdet.training.losses.transformers import with_classes
 
 def for_dataset(parts: ModelParts, dataset: Dataset) -> ModelParts:
     """A class starts from the old one of its name, or else from the mean of the old ones."""
-    key_of = name_keys(parts.labels)
-    old_ids = {key_of(label): class_id for class_id, label in enumerate(parts.labels)}
-    sources = [old_ids.get(key_of(label)) for label in dataset.labels]
+    sources = old_classes(parts, dataset)
     if isinstance(parts.spec.network, specs.Transformers):
         return ModelParts(
             parts.name, *with_classes(parts.spec, parts.weights, sources), dataset.labels
@@ -37,6 +35,13 @@ def for_dataset(parts: ModelParts, dataset: Dataset) -> ModelParts:
             for key in (f"{name}.weight", f"{name}.bias"):
                 weights[key] = _rows(weights[key], layer.class_rows, parts.spec.classes, sources)
     return ModelParts(parts.name, spec, weights, dataset.labels)
+
+
+def old_classes(parts: ModelParts, dataset: Dataset) -> list[int | None]:
+    """For each of the dataset's classes, the model's of that name."""
+    key_of = name_keys(parts.labels)
+    old_ids = {key_of(label): class_id for class_id, label in enumerate(parts.labels)}
+    return [old_ids.get(key_of(label)) for label in dataset.labels]
 
 
 def has_masks(dataset: Dataset) -> bool:

@@ -38,7 +38,10 @@ _SAVING_SHARE, _SECONDS_BETWEEN_SAVES = 0.015, 5.0
 
 @dataclass
 class Loop:
-    """`steps` is None if only the clock ends the run, and `sizes` if the image size is settled."""
+    """`steps` is None if only the clock ends the run, and `sizes` if the image size is settled.
+
+    A model that `knows_classes` already may be better than any that a little data makes of it.
+    """
 
     learner: Learner
     batches: Batches
@@ -48,6 +51,7 @@ class Loop:
     clock: Clock
     steps: int | None
     sizes: tuple[int, int] | None
+    knows_classes: bool
 
     def run(self, display: Display) -> None:
         progress, durations = self.progress, []
@@ -61,8 +65,10 @@ class Loop:
                 display.update(progress, self.clock)
                 is_planned = self.steps or progress.step >= TIMED_STEPS or progress.done == 1
                 if validates := is_planned and progress.is_validation_due:
-                    self._validate()
-                    display.report(progress.history[-1])
+                    if self.knows_classes and not progress.history:
+                        display.report(self._validate(self.learner.start, step=0))
+                    display.report(self._validate(self.learner.parts(), progress.step))
+                    save_curves(progress, self.folder.curves)
                 is_late = self.clock.seconds > next_save
                 if progress.done < 1 and (validates or is_late or interrupted.is_set()):
                     next_save = self._save_state()
@@ -102,19 +108,18 @@ class Loop:
         # Predicting takes about a third as long as learning.
         progress.plan_validations(left, step_seconds / self.batches.batch_size / 3)
 
-    def _validate(self) -> None:
+    def _validate(self, parts: ModelParts, step: int) -> Validation:
         progress, started = self.progress, time.monotonic()
-        parts = self.learner.parts()
         parts = replace(parts, spec=at_size(parts.spec, progress.image_size))
         target = Target(str(self.learner.device), "auto" if self.learner.bf16 else "fp32", "torch")
         images = seeded_subset(self.validation, progress.validation_images)
         report = evaluate(Detector(parts, target), images, progress=False)
         since = progress.history[-1].step if progress.history else 0
         point = Validation(
-            step=progress.step,
-            epoch=progress.step / self.batches.steps_per_epoch,
+            step=step,
+            epoch=step / self.batches.steps_per_epoch,
             seconds=self.clock.seconds,
-            loss=statistics.fmean(progress.losses[since:]),
+            loss=statistics.fmean(progress.losses[since : max(step, 1)]),
             box_ap=report.box.ap,
             mask_ap=report.mask.ap if report.mask else None,
             min_score=report.best_min_score,
@@ -122,9 +127,9 @@ class Loop:
         progress.history.append(point)
         if progress.best is point:
             save_model(_with_min_score(parts, point.min_score), self.folder.model)
-        save_curves(progress, self.folder.curves)
         self.folder.write_record(progress)
         progress.validation_seconds = time.monotonic() - started
+        return point
 
 
 def _with_min_score(parts: ModelParts, min_score: float) -> ModelParts:

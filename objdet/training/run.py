@@ -24,7 +24,7 @@ from objdet.runtime.fingerprint import fingerprint
 from objdet.runtime.target import Backend, Precision, Target, native_precision
 from objdet.scoring.files import check_not_input
 from objdet.training.batches import Batches, MaskSource
-from objdet.training.classes import for_dataset, has_masks
+from objdet.training.classes import for_dataset, has_masks, old_classes
 from objdet.training.display import Display
 from objdet.training.folder import RunFolder, Settings
 from objdet.training.learner import Learner
@@ -112,6 +112,7 @@ def _prepare(
     overwrite: bool,
 ) -> Loop:
     """Nothing in the folder is discarded before every image has been read."""
+    knows_classes = None not in old_classes(parts, splits.training)
     settings, parts = folder.settings, for_dataset(parts, splits.training)
     sizes = None if settings.image_size else size_range(parts.spec, splits.training)
     batches = Batches(
@@ -140,7 +141,9 @@ def _prepare(
             progress.space_validations(steps)
         folder.write_record(progress)
     clock = Clock(started, progress.seconds, settings.minutes)
-    return Loop(learner, batches, splits.validation, folder, progress, clock, steps, sizes)
+    return Loop(
+        learner, batches, splits.validation, folder, progress, clock, steps, sizes, knows_classes
+    )
 
 
 def _positive(name: str, value: object) -> float:

@@ -65,7 +65,8 @@ class Progress:
 
     @property
     def is_validation_due(self) -> bool:
-        return self.done >= min(1, (len(self.history) + 1) / self.validations)
+        made = sum(point.step > 0 for point in self.history)
+        return self.done >= min(1, (made + 1) / self.validations)
 
     def space_validations(self, steps: int) -> None:
         self.validations = max(1, min(_MOST_VALIDATIONS, steps // _STEPS_BETWEEN_VALIDATIONS))

@@ -39,6 +39,11 @@ def test_it_keeps_the_best_model_with_its_names_threshold_and_size(train, shapes
     assert all(Image.open(run / name).width > 1000 for name in ("curves.png", "predictions.jpg"))
     assert not (run / "resume.pt").exists()
 
+    # Training that only does harm leaves the model as it was.
+    harmed = train(model=run / "model.safetensors", output=tmp_path / "more", learning_rate=2.0)
+    assert harmed.fingerprint == model.fingerprint
+    assert [point["step"] for point in record(tmp_path / "more")["history"]] == [0, 2]
+
 
 def test_a_seed_gives_the_same_model_whatever_the_callers_state(train):
     first = train().fingerprint
