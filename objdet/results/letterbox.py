@@ -74,7 +74,7 @@ class _Axis:
         shown = np.minimum(np.maximum(np.arange(self.low, self.high), 0), self.shown - 1)
         lower, upper, fractions = _enlargement(self.count, self.zoom)
         indices = self.first_shown + shown
-        rows = window.take(lower[indices] - self.cells.start, axis=0)
+        rows: Floats = window.take(lower[indices] - self.cells.start, axis=0)
         if self.zoom > 1:
             steps = window.take(upper[indices] - self.cells.start, axis=0) - rows
             rows += steps * fractions[indices, None]
