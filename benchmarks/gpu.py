@@ -23,11 +23,12 @@ import objdet
 from benchmarks import contenders
 from benchmarks.speed import HEADLINE
 from benchmarks.weights import weights_for
-from objdet.models.base import select_per_level
+from objdet.models.base import Request
+from objdet.models.dense import DenseDecoder
+from objdet.nn.heads import Computed
 from objdet.ops import Ops
 from objdet.ops.anchors import AnchorGrid, anchors_at
 from objdet.ops.boxes import corners_around
-from objdet.ops.candidates import gather_rows
 from objdet.results import coco
 from objdet.runtime.build import plain_engine
 from objdet.zoo.manifest import find_model
@@ -154,7 +155,8 @@ def time_postprocessing(options, batch=16):
     tables = [torch.randn(batch, n, 80, device=device, generator=rng) - 6.5 for n in counts]
     deltas = 0.2 * torch.randn(batch, sum(counts), 4, device=device, generator=rng)
     sizes = torch.tensor([[1088.0, 800.0]] * batch, device=device)
-    floor, iou = torch.tensor(0.05, device=device).logit(), torch.tensor(0.5, device=device)
+    threshold, iou = torch.tensor(0.05, device=device), torch.tensor(0.5, device=device)
+    request = Request(sizes, threshold.logit().repeat(80), threshold, iou)
     anchors = corners_around(*anchors_at(grid, torch.arange(sum(counts), device=device))[:2])
     coder = torchvision.models.detection._utils.BoxCoder((1.0, 1.0, 1.0, 1.0))
     ops = Ops()
@@ -162,9 +164,8 @@ def time_postprocessing(options, batch=16):
         from objdet.ops.kernels import KERNELS as ops
 
     def fused():
-        top = select_per_level(tables, grid, floor, 1000, None, ops)
-        found = ops.decode(top, gather_rows(deltas, top.indices), grid, spec.coder, sizes)
-        return ops.suppress(found, iou, 100)
+        decoder = DenseDecoder(spec.coder, 1000)
+        return decoder(tables, Computed(deltas), grid, request, 100, ops).found
 
     def with_batched_nms():
         for image in range(batch):
