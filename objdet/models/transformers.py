@@ -19,10 +19,10 @@ from objdet.nn.layers import nchw
 from objdet.ops import Ops
 from objdet.ops.resize import Placement, padded_size, resized_size
 from objdet.results.masks import Mask
+from objdet.results.rle import JUST_ABOVE_ZERO
 
 # Large enough for every model to have as many cells as it has queries.
 _PROBE_SIDE = 512
-_JUST_ABOVE_ZERO = 1e-30
 
 
 def model_class(masks: bool) -> Any:
@@ -123,4 +123,4 @@ class Transformers(Network):
         inside = grid.astype(np.float32) > 0
         columns, rows = (np.flatnonzero(inside.any(axis)).tolist() or [0] for axis in (0, 1))
         cells = columns[0], rows[0], columns[-1], rows[-1]
-        return whole_image_mask(grid, cells, width, height, _JUST_ABOVE_ZERO)
+        return whole_image_mask(grid, cells, width, height, JUST_ABOVE_ZERO)

@@ -10,7 +10,6 @@ from objdet.results import rle
 from objdet.results.masks import Mask
 
 Floats = NDArray[np.float32]
-_JUST_ABOVE_ZERO = 1e-30
 # From this size on, a pixel's centre surely lies between the centres of four cells.
 _SURE_PIXELS_PER_CELL = 2
 
@@ -94,7 +93,7 @@ def _edges(
 ) -> rle.Edges:
     grid = across.enlarge(down.enlarge(window).T).T
     (top, bottom), (left, right) = down.extent, across.extent
-    return rle.from_grid(grid, (left, top, right, bottom), _JUST_ABOVE_ZERO, width, height, box)
+    return rle.from_grid(grid, (left, top, right, bottom), rle.JUST_ABOVE_ZERO, width, height, box)
 
 
 def _surely_has_pixels(logits: Floats, down: _Axis, across: _Axis) -> bool:

@@ -15,6 +15,8 @@ Edges: TypeAlias = NDArray[np.int64]
 Extent: TypeAlias = tuple[float, float, float, float]
 Window: TypeAlias = tuple[int, int, int, int]  # Left, top, right and bottom, in whole pixels.
 
+# The threshold for logits: one of 0 would take in the zeros beyond a grid.
+JUST_ABOVE_ZERO = 1e-30
 NO_EDGES: Edges = np.zeros(0, np.int64)
 _MAX_DIGITS = 12  # Of five bits each, in an int64.
 
