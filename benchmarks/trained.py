@@ -1,6 +1,6 @@
 """AP of trained YOLACT, RetinaNet and Mask R-CNN under each precision and backend.
 
-    python -m benchmarks.trained DATASET OUTPUT [--models NAME ...] [--minutes N]
+    python -m benchmarks.trained DATASET OUTPUT [--models NAME ...] [--epochs N]
 
 Each is an ImageNet ResNet-50 under a new, narrow neck and head, trained on the dataset's `train`
 split and scored on its `test`. With `--same-photos N`, it learns N photos and is scored on those,
@@ -129,7 +129,7 @@ def measure(name, model, training, scored):
                 )
                 found = objdet.evaluate(loaded, scored, progress=False)
             masks = f"{found.mask.ap:.2f}" if found.mask else ""
-            row = name, backend, loaded.precision, f"{found.box.ap:.2f}", masks
+            row = name, loaded.backend, loaded.precision, f"{found.box.ap:.2f}", masks
             print(f"| {' | '.join(row)} |", flush=True)
 
 
@@ -138,7 +138,7 @@ def main():
     parser.add_argument("dataset", type=Path, help="with --same-photos, a COCO .json")
     parser.add_argument("output", type=Path)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--minutes", type=float, default=2.0)
+    parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--image-size", type=int, default=224)
     parser.add_argument("--same-photos", type=int, metavar="N")
     options = parser.parse_args()
@@ -159,7 +159,7 @@ def main():
             start,
             dataset,
             run,
-            minutes=options.minutes,
+            epochs=options.epochs,
             image_size=options.image_size,
             batch_size=2,
             learning_rate=5e-4,

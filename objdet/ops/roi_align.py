@@ -1,15 +1,28 @@
 """RoIAlign (He et al., 2017, "Mask R-CNN") over a whole pyramid."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+from operator import attrgetter
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from objdet.ops.sampling import blend_rows
 from objdet.specs import Pooler
 
 # Bounds the work for a box far larger than any image, which only an unclipped coder can give.
 MAX_SAMPLES = 256
+
+
+class _Group(NamedTuple):
+    """Some boxes of one level, with the [bins, taps] pixels and weights that they pool."""
+
+    level: int
+    members: Tensor
+    pixels: Tensor
+    weights: Tensor
 
 
 def pyramid_levels(boxes: Tensor, pooler: Pooler) -> Tensor:
@@ -38,25 +51,47 @@ def roi_align(maps: Sequence[Tensor], boxes: Tensor, pooler: Pooler, finest_stri
     ys, y_weights = _taps(boxes[:, 1], bins[:, 1], samples[:, 1], heights, pooler.size)
     ys = (ys + (images * heights)[:, None, None]) * widths[:, None, None]
 
-    channels = maps[0].shape[-1]
-    pooled = maps[0].new_empty(len(boxes), pooler.size**2 * channels)
     # Boxes that share a level and a sample count pool in one call, with no padded taps.
     kinds, kind_of = torch.cat([levels[:, None], 2 * samples.long().clamp(min=1)], 1).unique(
         dim=0, return_inverse=True
     )
-    for kind, (level, across, down) in enumerate(kinds.tolist()):
-        members = (kind_of == kind).nonzero()[:, 0]
-        pixels = ys[members, :, None, :down, None] + xs[members, None, :, None, :across]
-        weights = (
-            y_weights[members, :, None, :down, None] * x_weights[members, None, :, None, :across]
-        )
-        blended = blend_rows(
-            maps[level].reshape(-1, channels),
-            pixels.reshape(-1, across * down),
-            weights.reshape(-1, across * down),
-        )
-        pooled.index_copy_(0, members, blended.view(len(members), -1))
+
+    def groups() -> Iterator[_Group]:
+        for kind, (level, across, down) in enumerate(kinds.tolist()):
+            members = (kind_of == kind).nonzero()[:, 0]
+            pixels = ys[members, :, None, :down, None] + xs[members, None, :, None, :across]
+            weights = y_weights[members, :, None, :down, None]
+            weights = weights * x_weights[members, None, :, None, :across]
+            taps = across * down
+            yield _Group(level, members, pixels.reshape(-1, taps), weights.reshape(-1, taps))
+
+    channels = maps[0].shape[-1]
+    tables = [level.reshape(-1, channels) for level in maps]
+    shape = len(boxes), pooler.size**2 * channels
+    if any(table.requires_grad for table in tables):
+        pooled = _add_by_level(maps[0].new_zeros(shape), tables, groups())
+    else:
+        pooled = maps[0].new_empty(shape)
+        for level, members, pixels, weights in groups():
+            blended = blend_rows(tables[level], pixels, weights)
+            pooled.index_copy_(0, members, blended.view(len(members), -1))
     return pooled.view(-1, pooler.size, pooler.size, channels)
+
+
+def _add_by_level(pooled: Tensor, tables: Sequence[Tensor], groups: Iterable[_Group]) -> Tensor:
+    """Each call's backward pass fills a whole level's gradient, so a level gets only one."""
+    for level, own in groupby(groups, attrgetter("level")):
+        _, members, pixels, weights = zip(*own, strict=True)
+        taps = torch.cat([part.new_full((len(part),), part.shape[1]) for part in pixels])
+        blended = F.embedding_bag(
+            torch.cat([part.flatten() for part in pixels]),
+            tables[level],
+            offsets=taps.cumsum(0) - taps,
+            per_sample_weights=torch.cat([part.flatten() for part in weights]).to(pooled.dtype),
+            mode="sum",
+        )
+        pooled.index_add_(0, torch.cat(members), blended.view(-1, pooled.shape[1]))
+    return pooled
 
 
 def _taps(

@@ -18,9 +18,8 @@ from objdet.training.losses.base import Loss, Optimiser, Target, Terms
 from objdet.training.losses.dense import anchor_boxes, as_selection, delta_errors
 from objdet.training.losses.encoding import encode
 from objdet.training.losses.matching import IGNORED, Matcher, Positives, Sampler, all_best_anchors
-from objdet.training.losses.pooling import roi_align_by_kind
 
-_OPS = Ops(roi_align=roi_align_by_kind)
+_OPS = Ops()
 
 
 class RcnnLoss(Loss):
