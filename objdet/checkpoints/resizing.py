@@ -29,9 +29,14 @@ def with_image_size(spec: ModelSpec, side: int) -> ModelSpec:
         old = old or Fit(rounding="two_step")
         scale = side / old.shorter
         new = old.replace(shorter=side, longer=max(1, round(old.longer * scale)))
-    canvas = spec.preprocess.canvas
-    if canvas != (1, 1):
-        canvas = (max(1, round(canvas[0] * scale)), max(1, round(canvas[1] * scale)))
-    preprocess = spec.preprocess.replace(size=new, canvas=canvas)
+
+    def scaled(length: int) -> int:
+        """A least length of 1 is none, at any scale."""
+        return length if length == 1 else max(1, round(length * scale))
+
+    canvas, border = tuple(map(scaled, spec.preprocess.canvas)), spec.preprocess.border
+    if border is not None:
+        border = border.replace(height=scaled(border.height), width=scaled(border.width))
+    preprocess = spec.preprocess.replace(size=new, canvas=canvas, border=border)
     spec.network.check_input(preprocess)
     return spec.replace(preprocess=preprocess)

@@ -75,8 +75,30 @@ def _fit(fit: Fit, short: int, long: int) -> Size:
     return (short, long) if round(exact) == short else (round(exact), int(exact * long / short))
 
 
+def bordered_size(spec: Preprocess, size: Size) -> Size:
+    """What the network takes for the image's size. It may be symbolic, for an export."""
+    if (border := spec.border) is None:
+        return size
+    sides = list(map(torch.sym_max, size, (border.height, border.width)))
+    if border.square:
+        sides = [torch.sym_max(*sides)] * 2
+    height, width = ((side + border.multiple - 1) // border.multiple for side in sides)
+    return height * border.multiple, width * border.multiple
+
+
+def with_border(image: Tensor, spec: Preprocess) -> Tensor:
+    """A resized RGB image with its border, in a form that can be exported."""
+    if spec.border is None:
+        return image
+    height, width, _ = image.shape
+    rows, columns = bordered_size(spec, (height, width))
+    margins = 0, columns - width, 0, rows - height
+    planes = zip(image.unbind(2), spec.border.fill, strict=True)
+    return torch.stack([F.pad(plane, margins, value=fill) for plane, fill in planes], dim=2)
+
+
 def padded_size(spec: Preprocess, size: Size) -> Size:
-    height, width = map(max, size, spec.canvas)
+    height, width = map(max, bordered_size(spec, size), spec.canvas)
     return height + -height % spec.pad_to, width + -width % spec.pad_to
 
 
@@ -127,17 +149,19 @@ def _two_taps(image: Tensor, size: Size, integers: bool) -> Tensor:
 class Normaliser(torch.nn.Module):
     """Puts a resized image in the network's channel order and scale.
 
-    `statistics` has a row each for the mean, the deviation and the value of padding.
+    `statistics` has a row each for the mean, the deviation and the value around the image.
     """
 
     statistics: Tensor
 
     def __init__(self, spec: Preprocess) -> None:
         super().__init__()
-        self.flip = spec.channels == "bgr"
+        self.spec, self.flip = spec, spec.channels == "bgr"
         self.keeps_values = spec.mean == (0, 0, 0) and spec.std == (1, 1, 1)
         mean, std = torch.tensor([spec.mean, spec.std], dtype=torch.float32, device="cpu")
         padding = (spec.size.fill - mean) / std if isinstance(spec.size, Letterbox) else 0 * mean
+        if spec.border is not None:
+            padding = (mean.new_tensor(spec.border.fill[:: -1 if self.flip else 1]) - mean) / std
         self.register_buffer("statistics", torch.stack([mean, std, padding]))
 
     def forward(self, image: Tensor, out: Tensor | None = None) -> Tensor:
@@ -161,4 +185,13 @@ class Normaliser(torch.nn.Module):
         ):
             if part.numel():
                 part.flatten(1).copy_(self.statistics[2].repeat(part.shape[1]))
+        self.clear_beyond_border(canvas, placement)
         return beside[:, left : left + width]
+
+    def clear_beyond_border(self, canvas: Tensor, placement: Placement) -> None:
+        """Where an image has both a border and padding, the padding is zeros."""
+        if self.spec.border is not None:
+            rows, columns = bordered_size(self.spec, placement.size)
+            for part in (canvas[rows:], canvas[:, columns:]):
+                if part.numel():
+                    part.zero_()

@@ -10,7 +10,7 @@ from objdet.specs.family import Family, MaskLayout
 from objdet.specs.model import ModelSpec, Thresholds
 from objdet.specs.one_stage import SSD, RetinaNet, Yolact, YoloV2
 from objdet.specs.parts import FPN, Anchors, BoxCoder
-from objdet.specs.preprocess import Fit, Letterbox, Preprocess, Stretch, Within
+from objdet.specs.preprocess import Border, Fit, Letterbox, Preprocess, Stretch, Within
 from objdet.specs.queries import Detr, Transformers
 from objdet.specs.rcnn import RCNN, RPN, BoxHead, MaskHead, Pooler
 from objdet.specs.yolo import Yolo
@@ -22,6 +22,7 @@ __all__ = [
     "SSD",
     "Anchors",
     "Backbone",
+    "Border",
     "BoxCoder",
     "BoxHead",
     "Darknet19",

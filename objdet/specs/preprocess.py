@@ -6,6 +6,8 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from objdet.specs.base import Spec
 
+Byte = Annotated[int, Field(ge=0, le=255)]
+
 
 class Stretch(Spec):
     """Resize to a fixed size, ignoring the aspect ratio."""
@@ -49,7 +51,21 @@ class Letterbox(Spec):
     kind: Literal["letterbox"] = "letterbox"
     height: PositiveInt
     width: PositiveInt
-    fill: Annotated[int, Field(ge=0, le=255)] = 114
+    fill: Byte = 114
+
+
+class Border(Spec):
+    """Pixels of the RGB colour `fill`, added right of and below the resized image.
+
+    They bring it to at least `height` x `width`, to a `square` if asked, and then to a `multiple`.
+    Unlike padding, they count as image: the network clips its boxes to their far edges.
+    """
+
+    height: PositiveInt = 1
+    width: PositiveInt = 1
+    square: bool = False
+    multiple: PositiveInt = 1
+    fill: tuple[Byte, Byte, Byte] = (0, 0, 0)
 
 
 class Preprocess(Spec):
@@ -57,9 +73,9 @@ class Preprocess(Spec):
 
     Of the bilinear filters, `float` and `opencv` (its integer arithmetic) do not antialias, and
     `pillow` and `torch` (on bytes) do; `bicubic` (on bytes) does not. `mean` and `std` are on the
-    0-255 scale, in the order of `channels`. Zeros are added right and below, after normalising, to
-    a multiple of `pad_to` and at least to the height and width of `canvas`. A `Letterbox` pads
-    its own way.
+    0-255 scale, in the order of `channels`. After any `border`, and after normalising, zeros are
+    added right and below, to a multiple of `pad_to` and at least to the height and width of
+    `canvas`. A `Letterbox` pads its own way.
     """
 
     size: Annotated[Stretch | Fit | Within | Letterbox, Field(discriminator="kind")] | None
@@ -69,3 +85,4 @@ class Preprocess(Spec):
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (58.395, 57.12, 57.375)
     pad_to: PositiveInt = 1
     canvas: tuple[PositiveInt, PositiveInt] = (1, 1)
+    border: Border | None = None

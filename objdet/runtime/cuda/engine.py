@@ -15,7 +15,7 @@ from objdet.errors import ObjdetError, first_line, unknown_name
 from objdet.models.base import Network, Output
 from objdet.nn.stages import stages_of
 from objdet.ops import Ops
-from objdet.ops.resize import place
+from objdet.ops.resize import bordered_size, place
 from objdet.options import Settings
 from objdet.runtime.cuda.agreement import same_pixels
 from objdet.runtime.cuda.graphs import GraphCache, Replayed
@@ -171,7 +171,8 @@ class CudaEngine(Engine):
             self._check.mode, self.graphs.paused = "kernels", False
 
     def _run_kernels(self, inputs: Sequence[Input], settings: Settings) -> Output:
-        (packed,) = self.queue.upload([pack(settings, [image.size for image in inputs])])
+        sizes = [bordered_size(self.spec, image.size) for image in inputs]
+        (packed,) = self.queue.upload([pack(settings, sizes)])
         images, thresholds = self._collate_in_one_kernel(inputs), settings.thresholds
         limit = thresholds.max_detections
         if self.network.has_masks and limit > MAX_STATIC_MASKS:
@@ -199,6 +200,7 @@ class CudaEngine(Engine):
             pixels, table = self.queue.upload([image.pixels, plan.table])
             corner = image.placement.corner
             preprocess(pixels, plan._replace(table=table), corner, self.normalise, slot)
+            self.normalise.clear_beyond_border(slot, image.placement)
         checking = self._check.mode == "both"
         if checking and not same_pixels(images, self.collate(inputs), self.spec.std):
             raise WrongKernelError("resizing")
