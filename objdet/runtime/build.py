@@ -8,9 +8,9 @@ from torch import nn
 
 from objdet.checkpoints.parts import ModelParts
 from objdet.models import build_network
-from objdet.nn.layers import Affine, Layer
+from objdet.nn.layers import Affine, Conv, Layer
 from objdet.nn.stages import stages_of
-from objdet.runtime import onednn, openmp
+from objdet.runtime import onednn, openmp, winograd
 from objdet.runtime.cpu import CpuEngine
 from objdet.runtime.engine import Engine
 from objdet.runtime.forking import no_fork
@@ -59,6 +59,7 @@ def build_engine(parts: ModelParts, target: Target) -> Engine:
             layer.fused = onednn.fuse(layer, own, keep_nan=layer not in probed)
             layer.weight = layer.weight.to("meta")
         _narrow(layer, own)
+    winograd.speed_up(layer for layer in network.modules() if isinstance(layer, Conv))
     if network.takes_bytes and device.type == "cpu":
         engine.input_dtype = dtype
     if device.type != "cuda":

@@ -16,8 +16,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from objdet.nn.layers import Affine, Conv, Linear, nchw
+from objdet.nn.layers import Affine, Conv, Linear, nchw, nhwc
 from objdet.ops.activations import ACTIVATIONS, Activation
+from objdet.runtime import heap
 
 Fused = Callable[[Tensor, Tensor | None], Tensor]
 
@@ -26,7 +27,6 @@ _MAX_LAYOUTS = 4
 # The only activations that PyTorch lets oneDNN apply after adding a residual.
 _AFTER_A_SUM: tuple[Activation, ...] = ("none", "relu")
 _RECENT_SHAPES = 16
-_ALIGNMENT = 64
 
 
 def is_x86() -> bool:
@@ -86,7 +86,7 @@ def fuse(layer: Affine, dtype: torch.dtype, keep_nan: bool = False) -> Fused:
     apart = rule.onednn_name is None or (keep_nan and layer.activation != "none")
     activation: Activation = "none" if apart else layer.activation
     fused: Fused = (
-        _FusedConv(layer, dtype, activation)
+        FusedConv(layer, dtype, activation)
         if isinstance(layer, Conv)
         else _fused_linear(layer, dtype, activation)
     )
@@ -100,24 +100,65 @@ class _Geometry(NamedTuple):
     groups: int
 
 
-class _FusedConv:
+class _PackedWeight:
+    """oneDNN picks a weight layout for each input shape, and the wrong one is slow to convert."""
+
+    def __init__(
+        self, shape: torch.Size, make: Callable[[], Tensor], dtype: torch.dtype, geometry: _Geometry
+    ) -> None:
+        self.kind, self.make = (shape, dtype, geometry), make
+        self.by_layout: dict[bytes, Tensor] = {}
+
+    def for_input(self, shape: torch.Size) -> Tensor:
+        layout = _layout_of(*self.kind, shape)
+        if layout not in self.by_layout:
+            if len(self.by_layout) >= _MAX_LAYOUTS:
+                return next(iter(self.by_layout.values()))
+            _, dtype, geometry = self.kind
+            weight = self.make().to(dtype, memory_format=torch.channels_last)
+            self.by_layout[layout] = _pack(weight, geometry, shape)
+        return self.by_layout[layout]
+
+
+class Pointwise:
+    """A grouped 1 x 1 convolution of [pixels, channels]. Its weight is made when first needed."""
+
+    def __init__(
+        self,
+        shape: torch.Size,
+        make_weight: Callable[[], Tensor],
+        bias: Tensor,
+        dtype: torch.dtype,
+        groups: int,
+    ) -> None:
+        self.geometry, self.bias = _Geometry((0, 0), (1, 1), (1, 1), groups), bias.to(dtype)
+        self.packed = _PackedWeight(shape, make_weight, dtype, self.geometry)
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        x = nchw(pixels[None, None])
+        weight, convolve = self.packed.for_input(x.shape), torch.ops.mkldnn._convolution_pointwise
+        return nhwc(convolve.default(x, weight, self.bias, *self.geometry, "none", (), ""))[0, 0]
+
+
+class FusedConv:
     def __init__(self, layer: Conv, dtype: torch.dtype, activation: Activation) -> None:
-        self.weight, self.bias = layer.weight, layer.bias.to(dtype)
+        weight = layer.weight
+        self.weight, self.bias = weight, layer.bias.to(dtype)
         padding, stride, dilation = ((n, n) for n in (layer.padding, layer.stride, layer.dilation))
         self.geometry = _Geometry(padding, stride, dilation, layer.groups)
         self.activation = activation
-        self.packed: dict[bytes, Tensor] = {}
+        self.packed = _PackedWeight(weight.shape, lambda: weight, dtype, self.geometry)
         self.recent_shapes: deque[torch.Size] = deque(maxlen=_RECENT_SHAPES)
 
     def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:
         ops = torch.ops.mkldnn
         x = x.contiguous(memory_format=torch.channels_last)
-        arguments = (x, self._weight_for(x.shape), self.bias, *self.geometry)
-        if residual is None and self.activation in _AFTER_A_SUM and self._is_churning(x.shape):
+        arguments = (x, self.packed.for_input(x.shape), self.bias, *self.geometry)
+        if residual is None and self.activation in _AFTER_A_SUM:
             residual = self._zero_output(x.shape)
         if residual is None:
             rule = ACTIVATIONS[self.activation]
-            output = ops._convolution_pointwise(*arguments, *rule[1:])
+            output = ops._convolution_pointwise.default(*arguments, *rule[1:])
         else:
             after = "relu" if self.activation == "relu" else None
             add_into = ops._convolution_pointwise_.binary
@@ -133,30 +174,16 @@ class _FusedConv:
         self.recent_shapes.append(shape)
         return len(self.recent_shapes) == _RECENT_SHAPES
 
-    def _zero_output(self, shape: torch.Size) -> Tensor:
-        """Zeros to add the result to, which costs 3% but does not fragment the heap.
-
-        glibc frees slivers on both sides of PyTorch's aligned blocks. A new shape's kernel is
-        cached in them, and the block can then never merge or be reused. NumPy's leave no slivers.
-        """
+    def _zero_output(self, shape: torch.Size) -> Tensor | None:
+        """Zeros to add the result to, which costs 3%, if PyTorch's own memory would cost more."""
         (padding, _), (stride, _), (dilation, _), _ = self.geometry
         reach = dilation * (self.weight.shape[2] - 1) + 1
         rows, columns = ((side + 2 * padding - reach) // stride + 1 for side in shape[2:])
         sides = shape[0], rows, columns, len(self.bias)
-        size = math.prod(sides) * self.bias.element_size()
-        block = torch.from_numpy(np.empty(size + _ALIGNMENT, np.uint8))
-        aligned = block.narrow(0, -block.data_ptr() % _ALIGNMENT, size)
-        return nchw(aligned.view(self.bias.dtype).view(sides).zero_())
-
-    def _weight_for(self, shape: torch.Size) -> Tensor:
-        """oneDNN's layout varies with the input's size, and the wrong one is slow to convert."""
-        layout = _layout_of(self.weight.shape, self.bias.dtype, self.geometry, shape)
-        if layout not in self.packed:
-            if len(self.packed) >= _MAX_LAYOUTS:
-                return next(iter(self.packed.values()))
-            weight = self.weight.to(self.bias.dtype, memory_format=torch.channels_last)
-            self.packed[layout] = _pack(weight, self.geometry, shape)
-        return self.packed[layout]
+        is_large = math.prod(sides) * self.bias.element_size() >= heap.LARGE_BYTES
+        if self._is_churning(shape) or is_large:
+            return nchw(heap.empty(sides, self.bias.dtype).zero_())
+        return None
 
 
 def _pack(weight: Tensor, geometry: _Geometry, input_shape: torch.Size) -> Tensor:

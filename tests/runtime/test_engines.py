@@ -266,7 +266,7 @@ def test_many_shapes_give_the_plain_answers_from_few_packed_weights(geometry):
     for width in range(20, 45):
         x = torch.randn(2, 32, 9, width, generator=generator)
         torch.testing.assert_close(fused(x, None), layer(x), rtol=0, atol=1e-3)
-    assert len(fused.packed) <= 2
+    assert len(fused.packed.by_layout) <= 2
 
 
 def test_a_batch_that_is_too_large_for_memory_is_split():

@@ -1,0 +1,86 @@
+"""Living with glibc's allocator, from which the CPU's activations come."""
+
+import ctypes
+import math
+import mmap
+import sys
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+# glibc unmaps a freed block of over 32 MB, and shrinks a heap that ends in twice that much. Fresh
+# pages cost as much as the layer that fills them, so large maps are recycled here.
+LARGE_BYTES = 12 * 2**20
+_MAX_SPARE_BYTES = 320 * 2**20
+_spare_blocks: list[NDArray[np.uint8]] = []
+# Only glibc has it.
+_MALLOC_TRIM = getattr(ctypes.pythonapi, "malloc_trim", None) if sys.platform == "linux" else None
+_MEMORY_PAGES = Path("/proc/self/statm")
+_MAX_GROWTH_BYTES = 128 * 2**20
+_ALIGNMENT = 64
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """A tensor that does not fragment the heap and, if it is large, seldom needs fresh pages.
+
+    glibc frees slivers on both sides of PyTorch's aligned blocks. A new shape's kernel is cached
+    in them, and the block can then never merge or be reused. NumPy's leave no slivers.
+    """
+    size = math.prod(shape) * dtype.itemsize
+    is_large = size >= LARGE_BYTES
+    block = _borrow(size + _ALIGNMENT) if is_large else np.empty(size + _ALIGNMENT, np.uint8)
+    start = -block.ctypes.data % _ALIGNMENT
+    aligned = block[start : start + size]
+    if is_large:
+        weakref.finalize(aligned, _give_back, block).atexit = False
+    return torch.from_numpy(aligned).view(dtype).view(*shape)
+
+
+def _borrow(size: int) -> NDArray[np.uint8]:
+    # A list's `pop` and `append` are atomic, and a finalizer may run at any time: so no lock.
+    with suppress(IndexError):
+        for _ in range(len(_spare_blocks)):
+            if size <= len(block := _spare_blocks.pop()) <= 3 * size:
+                return block
+            _spare_blocks.insert(0, block)
+    return np.empty(size + size // 4, np.uint8)
+
+
+def _give_back(block: NDArray[np.uint8]) -> None:
+    _spare_blocks.append(block)
+    while sum(map(len, _spare_blocks[:])) > _MAX_SPARE_BYTES:
+        del _spare_blocks[:1]
+
+
+class _Heap:
+    """Returns free memory to the system, which glibc does not once the heap is fragmented.
+
+    Each new image shape leaves small cached kernels between the large activations, so the next
+    ones no longer fit in the gaps. Trimmed pages are slow to get back, so this waits for growth.
+    """
+
+    def __init__(self) -> None:
+        self.can_trim = _MALLOC_TRIM is not None and _MEMORY_PAGES.exists()
+        # Taken one batch after a trim, so that it includes what a batch needs.
+        self.baseline: int | None = None
+        # glibc keeps freed blocks up to the size of the largest so far. Until then it unmaps
+        # a small model's maps, and every image pays for fresh pages.
+        np.empty(31 * 2**20, np.uint8)
+
+    def trim_if_grown(self) -> None:
+        if not (self.can_trim and _MALLOC_TRIM):
+            return
+        resident = int(_MEMORY_PAGES.read_bytes().split()[1]) * mmap.PAGESIZE
+        baseline = self.baseline = min(resident, self.baseline or resident)
+        if resident > baseline + _MAX_GROWTH_BYTES:
+            _MALLOC_TRIM(ctypes.c_size_t(0))
+            self.baseline = None
+
+
+trim_if_grown = _Heap().trim_if_grown
