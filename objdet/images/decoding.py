@@ -24,7 +24,8 @@ def decode_file(file: IO[bytes]) -> Pixels:
         image = _open_heif(file)
     if image.format == "EPS":  # Pillow would hand the file to Ghostscript to run.
         raise ImageError("PostScript is not supported; convert it to PNG")
-    pixels = decode_opened(image)
+    pixels = jpeg.read_ordinary(image, file)
+    pixels = decode_opened(image) if pixels is None else pixels
     is_suspect = image.format == "JPEG" and jpeg.has_grey_corner(pixels)
     if is_suspect and not ImageFile.LOAD_TRUNCATED_IMAGES and jpeg.was_closed_early(_whole(file)):
         raise ValueError("its pixels end early")

@@ -1,12 +1,15 @@
-"""Telling a JPEG that lacks only its end marker, as camera traps write it, from a cut one."""
+"""JPEG: ordinary files, and telling one that lacks only its end marker from a cut one."""
 
 import io
 import re
+from contextlib import suppress
+from typing import IO
 
 import numpy as np
 from PIL import Image
 
-from objdet.images.pixels import Pixels, from_pillow
+from objdet.images.pixels import Pixels, exif_orientation, from_pillow
+from objdet.images.profiles import transform_to_srgb
 
 _END = b"\xff\xd9"
 _SEGMENT = re.compile(rb"\xff([\xc0-\xcf\xda-\xfe])(..)", re.DOTALL)
@@ -16,8 +19,28 @@ _NOISE = bytes(range(254, 0, -1))  # Unlike the zeros that a decoder assumes, an
 _FILLER = _NOISE + b"".join(bytes([0xFF, marker]) + _NOISE for marker in range(0xD0, 0xD8))
 
 
+def read_ordinary(image: Image.Image, file: IO[bytes]) -> Pixels | None:
+    """The pixels of a whole colour JPEG that needs no turning or other change.
+
+    libjpeg-turbo writes them straight into an array, a quarter sooner than through Pillow.
+    """
+    if (image.format, image.mode) != ("JPEG", "RGB") or exif_orientation(image) != 1:
+        return None
+    profile = image.info.get("icc_profile")
+    if isinstance(profile, bytes) and transform_to_srgb(profile, "RGB"):
+        return None
+    import imagecodecs
+
+    file.seek(0)
+    # Pillow tells a damaged file from one that the application allows to be cut short.
+    with suppress(imagecodecs.Jpeg8Error):
+        if (data := file.read()).endswith(_END):
+            return np.asarray(imagecodecs.jpeg8_decode(data, outcolorspace="RGB"))
+    return None
+
+
 def read_unterminated(data: bytes) -> Pixels | None:
-    """The picture, if nothing but the end marker is missing."""
+    """The picture, if nothing but the end marker is missing, as camera traps write it."""
     if data.endswith(bytes(16)):  # Space that was reserved and never written.
         data = data.rstrip(b"\0")
     data = data.removesuffix(b"\xff")

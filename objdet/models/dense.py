@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from objdet.models.base import Request
@@ -11,6 +10,7 @@ from objdet.nn.heads import PerAnchor
 from objdet.ops import Ops
 from objdet.ops.anchors import Grid
 from objdet.ops.candidates import EMPTY, Candidates, TopK, gather_rows
+from objdet.ops.select import best_classes
 from objdet.specs import BoxCoder
 
 
@@ -63,10 +63,10 @@ class DenseDecoder(NamedTuple):
 
 
 def select_best_class(table: Tensor, thresholds: Tensor, k: int, ops: Ops) -> TopK:
-    """The best `k` anchors, each under its likeliest class if that passes its own threshold."""
+    """`best_classes`, or its twin from the kernels."""
+    if not ops.static:
+        return best_classes(table, thresholds, k)
     # Finding where a maximum lies is far slower than finding it, so only the survivors do that.
-    # On a CPU it is also faster to widen bf16 first.
-    table = table.float() if table.dtype == torch.bfloat16 else table
     top = ops.select(table.amax(-1, keepdim=True), thresholds.min()[None], k)
     classes = gather_rows(table, top.indices).argmax(-1)
     return TopK(top.scores.where(top.scores > thresholds[classes], EMPTY), top.indices, classes)

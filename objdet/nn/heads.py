@@ -1,6 +1,7 @@
 """A head's values for each anchor, which may be computed at only the few that are selected."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
@@ -16,6 +17,7 @@ from objdet.ops.candidates import EMPTY, Candidates, TopK, gather_rows
 
 Indices = NDArray[np.int64]
 _FEWEST_ROWS = 16
+_AROUND = np.arange(9) != 4
 
 
 class PerAnchor(Protocol):
@@ -125,12 +127,18 @@ def _neighbours(cells: Indices, height: int, width: int) -> tuple[Indices, Indic
 
     One that is outside is given as the cell itself.
     """
-    down, across = np.divmod(np.arange(9), 3)
-    rows = (cells // width % height)[:, None] + (down - 1)
-    columns = (cells % width)[:, None] + (across - 1)
-    inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
-    taps = cells[:, None] + ((down - 1) * width + across - 1) * inside
-    return taps.ravel(), np.flatnonzero(~inside)
+    steps = _steps_to_neighbours(height, width)[cells % (height * width)]
+    return (cells[:, None] + steps).ravel(), np.flatnonzero((steps == 0) & _AROUND)
+
+
+@lru_cache(maxsize=64)
+def _steps_to_neighbours(height: int, width: int) -> NDArray[np.int32]:
+    """[cells, 9], with 0 for a neighbour that is outside the map."""
+    shifts = np.arange(-1, 2, dtype=np.int32)
+    rows, columns = np.arange(height)[:, None] + shifts, np.arange(width)[:, None] + shifts
+    down, across = (rows >= 0) & (rows < height), (columns >= 0) & (columns < width)
+    inside = down.repeat(3, axis=1)[:, None] & np.tile(across, 3)
+    return inside.reshape(-1, 9) * (shifts[:, None] * np.int32(width) + shifts).ravel()
 
 
 def _in_steps(cells: Indices) -> Indices:

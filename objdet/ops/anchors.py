@@ -1,12 +1,16 @@
 """Anchors from their indices. They are counted by level, row, column and place in the cell."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from objdet.specs import Anchors
+
+# A small grid belongs to a fast model, for which looking anchors up is worth a table.
+_MOST_TABULATED = 35_000
 
 
 class Level(NamedTuple):
@@ -29,6 +33,11 @@ class Grid(NamedTuple):
     @property
     def first_anchors(self) -> list[int]:
         return [level.first_anchor for level in self.levels]
+
+    @property
+    def count(self) -> int:
+        last = self.levels[-1]
+        return last.first_anchor + last.rows * last.columns * last.per_cell
 
 
 class AnchorGrid(nn.Module):
@@ -62,6 +71,19 @@ class AnchorGrid(nn.Module):
 
 def anchors_at(grid: Grid, indices: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The centre, size and stride of the anchors at `indices`, each [..., 2] of x and y."""
+    is_eager = indices.is_cpu and not torch.compiler.is_compiling()
+    if is_eager and grid.count <= _MOST_TABULATED:
+        centres, sizes, strides = _table_of(grid)[indices].unbind(-2)
+        return centres, sizes, strides
+    return _compute_anchors(grid, indices)
+
+
+@lru_cache(maxsize=32)
+def _table_of(grid: Grid) -> Tensor:
+    return torch.stack(_compute_anchors(grid, torch.arange(grid.count, device="cpu")), dim=1)
+
+
+def _compute_anchors(grid: Grid, indices: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     fields = None
     for level in grid.levels:
         local = indices - level.first_anchor

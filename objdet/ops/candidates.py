@@ -57,6 +57,8 @@ def gather_rows(table: Tensor, indices: Tensor) -> Tensor:
 
 def pad_stack(images: Sequence[Tensor], fill: float) -> Tensor:
     """Stack vectors of unequal length. One slot at least, so that no later step sees none."""
+    if len(images) == 1 and len(images[0]):
+        return images[0][None]
     padded = images[0].new_full((len(images), max(1, *map(len, images))), fill)
     for row, values in zip(padded, images, strict=True):
         row[: len(values)] = values

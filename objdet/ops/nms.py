@@ -39,7 +39,8 @@ def _survivors(boxes: Tensor, classes: Tensor, iou: Tensor, limit: int, fast: bo
             rivals = slots[: start + _TILE]
             tile = tile[~clashes(boxes, classes, rivals, tile, iou).triu_(1 - start).any(0)]
         else:
-            tile = tile[~clashes(boxes, classes, kept, tile, iou).any(0)]
+            if len(kept):
+                tile = tile[~clashes(boxes, classes, kept, tile, iou).any(0)]
             tile = tile[_settle(clashes(boxes, classes, tile, tile, iou).triu_(1))]
         kept = torch.cat([kept, tile])
         if len(kept) >= limit:

@@ -4,10 +4,13 @@
 to the lower anchor, then the lower class.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from objdet.ops.candidates import EMPTY, TopK, pad_stack
+
+_SIGN_BIT = 0x8000
 
 
 def select(table: Tensor, thresholds: Tensor, k: int) -> TopK:
@@ -38,12 +41,44 @@ def select_per_class(table: Tensor, thresholds: Tensor, k: int) -> TopK:
     return _stack(found)
 
 
+def best_classes(table: Tensor, thresholds: Tensor, k: int) -> TopK:
+    """The best `k` anchors, each under its likeliest class if that passes its own threshold."""
+    found = []
+    for scores in table:
+        indices = _rows_above(scores, float(thresholds.min()))
+        scores, classes = scores.index_select(0, indices).float().max(1)
+        scores = scores.where(scores > thresholds[classes], EMPTY)
+        scores, order = scores.sort(descending=True, stable=True)
+        found.append((scores[:k], indices[order[:k]], classes[order[:k]]))
+    return _stack(found)
+
+
 def _anchors_above(scores: Tensor, thresholds: Tensor) -> tuple[Tensor, Tensor]:
     """The anchors that may have an entry to select, and their fp32 scores, `EMPTY` if too low."""
-    # Written so that an anchor with a NaN stays, for the sake of its other classes.
-    indices = (~(scores.amax(1).float() <= thresholds.min())).nonzero()[:, 0]
+    indices = _rows_above(scores, float(thresholds.min()))
     scores = scores.index_select(0, indices).float()
     return indices, scores.where(scores > thresholds, EMPTY)
+
+
+def _rows_above(scores: Tensor, threshold: float) -> Tensor:
+    """In order, the rows with an entry above `threshold`, and perhaps a few others."""
+    if not scores.is_cpu:
+        # Written so that a row with a NaN stays, for the sake of its other entries.
+        return (~(scores.amax(1).float() <= threshold)).nonzero()[:, 0]
+    # Few entries pass, and NumPy finds them several times sooner than torch takes each maximum.
+    if scores.dtype == torch.bfloat16:
+        # NumPy lacks the type. Its bits, the top half of a float's, rise with the magnitude.
+        bits = scores.detach().view(torch.int16).numpy()
+        bound = int(np.float32(threshold).view(np.uint32)) >> 16
+        passes = bits > bound if bound < _SIGN_BIT else bits.view(np.uint16) <= bound
+    else:
+        passes = scores.detach().float().numpy() > threshold
+    if np.count_nonzero(passes) > len(passes):
+        has_entry = passes.any(1)
+    else:
+        has_entry = np.zeros(len(passes), bool)
+        has_entry[np.flatnonzero(passes) // passes.shape[1]] = True
+    return torch.from_numpy(np.flatnonzero(has_entry))
 
 
 def _stack(found: list[tuple[Tensor, Tensor, Tensor]]) -> TopK:

@@ -4,6 +4,7 @@ import ctypes
 import math
 import mmap
 import sys
+import time
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
@@ -23,6 +24,7 @@ _spare_blocks: list[NDArray[np.uint8]] = []
 _MALLOC_TRIM = getattr(ctypes.pythonapi, "malloc_trim", None) if sys.platform == "linux" else None
 _MEMORY_PAGES = Path("/proc/self/statm")
 _MAX_GROWTH_BYTES = 128 * 2**20
+_SECONDS_BETWEEN_LOOKS = 0.1
 _ALIGNMENT = 64
 
 
@@ -69,13 +71,15 @@ class _Heap:
         self.can_trim = _MALLOC_TRIM is not None and _MEMORY_PAGES.exists()
         # Taken one batch after a trim, so that it includes what a batch needs.
         self.baseline: int | None = None
+        self.next_look = 0.0
         # glibc keeps freed blocks up to the size of the largest so far. Until then it unmaps
         # a small model's maps, and every image pays for fresh pages.
         np.empty(31 * 2**20, np.uint8)
 
     def trim_if_grown(self) -> None:
-        if not (self.can_trim and _MALLOC_TRIM):
+        if not (self.can_trim and _MALLOC_TRIM) or time.monotonic() < self.next_look:
             return
+        self.next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
         resident = int(_MEMORY_PAGES.read_bytes().split()[1]) * mmap.PAGESIZE
         baseline = self.baseline = min(resident, self.baseline or resident)
         if resident > baseline + _MAX_GROWTH_BYTES:

@@ -7,10 +7,9 @@ PyTorch, so no other module calls them, and this one only after `supports` has t
 import logging
 import math
 import platform
-from collections import deque
 from collections.abc import Callable
 from functools import cache, lru_cache
-from typing import NamedTuple, cast, get_args
+from typing import NamedTuple, get_args
 
 import numpy as np
 import torch
@@ -140,6 +139,15 @@ class Pointwise:
         return nhwc(convolve.default(x, weight, self.bias, *self.geometry, "none", (), ""))[0, 0]
 
 
+class _Call(NamedTuple):
+    """What a layer needs for one input shape. On small maps, working it out again would show."""
+
+    arguments: tuple[object, ...]
+    activation: tuple[object, ...]
+    output_sides: tuple[int, ...]
+    is_large: bool
+
+
 class FusedConv:
     def __init__(self, layer: Conv, dtype: torch.dtype, activation: Activation) -> None:
         weight = layer.weight
@@ -148,42 +156,41 @@ class FusedConv:
         self.geometry = _Geometry(padding, stride, dilation, layer.groups)
         self.activation = activation
         self.packed = _PackedWeight(weight.shape, lambda: weight, dtype, self.geometry)
-        self.recent_shapes: deque[torch.Size] = deque(maxlen=_RECENT_SHAPES)
+        self.recent: dict[torch.Size, _Call] = {}
 
     def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:
-        ops = torch.ops.mkldnn
         x = x.contiguous(memory_format=torch.channels_last)
-        arguments = (x, self.packed.for_input(x.shape), self.bias, *self.geometry)
-        if residual is None and self.activation in _AFTER_A_SUM:
-            residual = self._zero_output(x.shape)
+        call = self.recent.get(x.shape)
+        # Yet another new shape, after many.
+        is_churning = call is None and len(self.recent) >= _RECENT_SHAPES
+        arguments, after, output_sides, is_large = call or self._prepare(x.shape)
+        if residual is None and (is_large or is_churning) and self.activation in _AFTER_A_SUM:
+            # Adding to zeros costs 3%, and PyTorch's own memory would cost more.
+            residual = nchw(heap.empty(output_sides, self.bias.dtype).zero_())
+        output: Tensor
         if residual is None:
-            rule = ACTIVATIONS[self.activation]
-            output = ops._convolution_pointwise.default(*arguments, *rule[1:])
-        else:
-            after = "relu" if self.activation == "relu" else None
-            add_into = ops._convolution_pointwise_.binary
-            output = add_into(residual, *arguments, "add", None, after, [], None)
-            if self.activation not in _AFTER_A_SUM:
-                output = ACTIVATIONS[self.activation].apply(output)
-        return cast(Tensor, output)
+            output = torch.ops.mkldnn._convolution_pointwise.default(x, *arguments, *after)
+            return output
+        relu = "relu" if self.activation == "relu" else None
+        add_into = torch.ops.mkldnn._convolution_pointwise_.binary
+        output = add_into(residual, x, *arguments, "add", None, relu, [], None)
+        is_done = self.activation in _AFTER_A_SUM
+        return output if is_done else ACTIVATIONS[self.activation].apply(output)
 
-    def _is_churning(self, shape: torch.Size) -> bool:
-        """Whether this is yet another new shape, after many."""
-        if shape in self.recent_shapes:
-            return False
-        self.recent_shapes.append(shape)
-        return len(self.recent_shapes) == _RECENT_SHAPES
-
-    def _zero_output(self, shape: torch.Size) -> Tensor | None:
-        """Zeros to add the result to, which costs 3%, if PyTorch's own memory would cost more."""
+    def _prepare(self, shape: torch.Size) -> _Call:
         (padding, _), (stride, _), (dilation, _), _ = self.geometry
         reach = dilation * (self.weight.shape[2] - 1) + 1
         rows, columns = ((side + 2 * padding - reach) // stride + 1 for side in shape[2:])
         sides = shape[0], rows, columns, len(self.bias)
-        is_large = math.prod(sides) * self.bias.element_size() >= heap.LARGE_BYTES
-        if self._is_churning(shape) or is_large:
-            return nchw(heap.empty(sides, self.bias.dtype).zero_())
-        return None
+        call = _Call(
+            (self.packed.for_input(shape), self.bias, *self.geometry),
+            ACTIVATIONS[self.activation][1:],
+            sides,
+            math.prod(sides) * self.bias.element_size() >= heap.LARGE_BYTES,
+        )
+        # Replaced whole, since other threads may be reading it.
+        self.recent = dict([*self.recent.items(), (shape, call)][-_RECENT_SHAPES:])
+        return call
 
 
 def _pack(weight: Tensor, geometry: _Geometry, input_shape: torch.Size) -> Tensor:

@@ -427,3 +427,12 @@ for source in (sys.argv[1], numpy.broadcast_to(numpy.uint8(0), (9000, 9000))):
 """
     output = subprocess.check_output([sys.executable, "-c", program, tmp_path / "a.png"], text=True)
     assert output.count("too large for the memory") == 2
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"subsampling": 0}, {"subsampling": 1, "progressive": True}, {"keep_rgb": True}]
+)
+def test_an_ordinary_jpeg_has_pillows_pixels(options):
+    file, noise = io.BytesIO(), np.random.default_rng(0).integers(0, 256, (37, 53, 3), np.uint8)
+    Image.fromarray(noise).save(file, "JPEG", **options)
+    assert np.array_equal(read_image(file.getvalue()), np.asarray(Image.open(file)))

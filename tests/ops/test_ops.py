@@ -11,6 +11,7 @@ from objdet.ops import Ops
 from objdet.ops.anchors import AnchorGrid, anchors_at
 from objdet.ops.candidates import EMPTY, TopK
 from objdet.ops.sampling import deformed_patches
+from objdet.ops.select import best_classes
 from tests.ops import kernel_cases as cases
 
 OPS = Ops()
@@ -125,3 +126,29 @@ def test_deformable_convolution_agrees_with_torchvision(modulated, stride, group
     )
     patches = deformed_patches(x, offsets, stride, offset_groups)
     assert_close(F.conv2d(patches, weight, stride=3, groups=groups), expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "threshold", [-cases.INF, -7.03, -1.0986, -0.0, 0.0, 0.25, 4.01, cases.INF]
+)
+def test_bf16_scores_are_selected_as_their_floats_are(threshold):
+    table = 3 * torch.randn(2, 300, 5, generator=torch.Generator().manual_seed(0)) - 4
+    table[0, :50, 1] = threshold + torch.linspace(-0.05, 0.05, 50)
+    table[1, :3, 0] = torch.tensor([0.0, -0.0, float("nan")])
+    table, thresholds = table.bfloat16(), torch.full((5,), threshold)
+    for select in (OPS.select, best_classes):
+        narrow, wide = (select(scores, thresholds, 2000) for scores in (table, table.float()))
+        for image in range(2):
+            pairs = [
+                list(
+                    zip(
+                        *(field[image][top.scores[image] > EMPTY].tolist() for field in top),
+                        strict=True,
+                    )
+                )
+                for top in (narrow, wide)
+            ]
+            assert pairs[0] == pairs[1]
+            scores = table[image].float()
+            passing = (scores if select is OPS.select else scores.amax(1)) > threshold
+            assert len(pairs[0]) == passing.sum()
