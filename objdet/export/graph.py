@@ -20,7 +20,7 @@ from objdet.export.operators import OPSET, onnx_ops
 from objdet.files.atomic import write_file
 from objdet.files.paths import expand_home
 from objdet.models.base import Request
-from objdet.ops.resize import resized_size
+from objdet.ops.resize import resized_size, with_border
 from objdet.options import choose_thresholds
 from objdet.runtime.build import plain_engine
 
@@ -37,6 +37,8 @@ class _Graph(nn.Module):
         self.ops = onnx_ops(parts.spec.classes, len(anchors.strides) if anchors else 0)
 
     def forward(self, image: Tensor) -> dict[str, Tensor]:
+        size = _pair(image.shape[1], image.shape[0])
+        image = with_border(image, self.spec.preprocess)
         height, width, _ = image.shape
         step, limits = self.spec.preprocess.pad_to, self.thresholds
         extra_x, extra_y = ((side + step - 1) // step * step - side for side in (width, height))
@@ -47,10 +49,9 @@ class _Graph(nn.Module):
             batch = self.normalise(F.pad(image, margins, value=rule.fill))[None]
         else:
             batch = F.pad(self.normalise(image)[None], (0, 0, 0, extra_x, 0, extra_y))
-        corner = torch.stack([torch.full((), side, dtype=torch.float32) for side in (left, top)])
-        size = torch.stack([torch.full((), side, dtype=torch.float32) for side in (width, height)])
+        corner = _pair(left, top)
         request = Request(
-            size[None],
+            _pair(width, height)[None],
             torch.full((self.spec.classes,), limits.min_score),
             torch.tensor(limits.eval_min_score),
             torch.tensor(limits.iou_threshold),
@@ -65,6 +66,11 @@ class _Graph(nn.Module):
         slots = keep.nonzero()[:, 0]
         fields = output._replace(max_activation=None, boxes=boxes)._asdict()
         return {name: field[0, slots] for name, field in fields.items() if field is not None}
+
+
+def _pair(x: int, y: int) -> Tensor:
+    """Either may be symbolic."""
+    return torch.stack([torch.full((), side, dtype=torch.float32) for side in (x, y)])
 
 
 def export_onnx(
@@ -101,7 +107,7 @@ def export_onnx(
             verbose=False,
         )
     assert program is not None
-    for node in program.model.graph:
+    for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # Stack traces, which hold local paths.
     program.model.metadata_props.update(_metadata(parts, thresholds))
     write_file(path, program.model_proto.SerializeToString(), "export")

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from objdet.models.base import Network, Output, Request
 from objdet.ops import Ops
-from objdet.ops.resize import Normaliser, Placement, Size, place, resize
+from objdet.ops.resize import Normaliser, Placement, Size, bordered_size, place, resize
 from objdet.options import Settings
 from objdet.specs import Preprocess, Thresholds
 
@@ -74,7 +74,8 @@ class Engine:
         return lambda: output
 
     def run(self, inputs: Sequence[Input], settings: Settings) -> Output:
-        packed = pack(settings, [image.size for image in inputs]).to(self.device)
+        sizes = [bordered_size(self.spec, image.size) for image in inputs]
+        packed = pack(settings, sizes).to(self.device)
         return self.forward(self.collate(inputs), packed, settings.thresholds, self.ops)
 
     @contextmanager

@@ -13,7 +13,7 @@ from torchvision.transforms.v2 import functional as transforms
 
 from objdet.datasets.records import Sample
 from objdet.images import read_image
-from objdet.ops.resize import Normaliser, Size, padded_size, resized_size
+from objdet.ops.resize import Normaliser, Size, place, resized_size
 from objdet.runtime.engine import as_tensor
 from objdet.specs import Preprocess
 from objdet.training.losses import Target
@@ -79,12 +79,13 @@ class Batches:
         samples = [self.samples[index] for index in self._order[position]]
         # A size that prediction really uses, since DETR's positions depend on the last pixel.
         middle = samples[len(samples) // 2]
-        height, width = size = resized_size(spec, middle.height, middle.width)
-        images = torch.zeros(len(samples), *padded_size(spec, size), 3, device=device)
+        placement = place(spec, middle.height, middle.width)
+        height, width = size = placement.size
+        images = torch.empty(len(samples), *placement.canvas, 3, device=device)
         normalise, targets = Normaliser(spec).to(device), []
         for canvas, sample in zip(images, samples, strict=True):
             pixels, (boxes, classes, crowds, masks) = self._example(sample, size)
-            normalise(pixels.permute(1, 2, 0).to(device), canvas[:height, :width])
+            normalise(pixels.permute(1, 2, 0).to(device), normalise.pad(canvas, placement))
             if masks is not None:
                 padding = [0, canvas.shape[1] - width, 0, canvas.shape[0] - height]
                 masks = torch.nn.functional.pad(masks, padding).to(device)
