@@ -52,6 +52,54 @@ SMALL = {
     "rf_detr_seg": ("RfDetrForInstanceSegmentation", _RF_DETR, "RfDetr", _SQUARE),
 }
 
+_NARROW = {**_QUERIES, "encoder_hidden_dim": 32, "d_model": 32, "decoder_ffn_dim": 64}
+_HGNET = {
+    "model_type": "hgnet_v2",
+    "stem_channels": [3, 8, 8],
+    "stage_in_channels": [8, 16, 32, 48],
+    "stage_mid_channels": [8] * 4,
+    "stage_out_channels": [16, 32, 48, 64],
+    "hidden_sizes": [16, 32, 48, 64],
+    "stage_num_blocks": [1, 1, 2, 1],
+    "stage_numb_of_layers": [2] * 4,
+    "use_learnable_affine_block": True,
+    "out_indices": [3, 4],
+}
+_DFINE_NANO = {
+    **_NARROW,
+    "backbone_config": _HGNET,
+    "encoder_in_channels": [48, 64],
+    "encoder_ffn_dim": 64,
+    "feat_strides": [16, 32],
+    "encode_proj_layers": [1],
+    "depth_mult": 0.34,
+    "decoder_in_channels": [32, 32],
+    "num_feature_levels": 2,
+    "decoder_n_points": [3, 6],
+}
+_RESNET_18 = {
+    **_NARROW,
+    "backbone_config": {**_RT_DETR["backbone_config"], "layer_type": "basic", "embedding_size": 16},
+    "encoder_in_channels": [32, 48, 64],
+    "hidden_expansion": 0.5,
+    "decoder_in_channels": [32] * 3,
+}
+# Wide enough for cells that are too near the edge to propose a box.
+_OBLONG = {"size": {"height": 96, "width": 448}}
+
+# One of each family in the zoo, laid out as its smallest member is.
+TINY = {
+    "d_fine": ("DFineForObjectDetection", _DFINE_NANO, "RTDetr", _SQUARE),
+    "rt_detr_v2": ("RTDetrV2ForObjectDetection", _RESNET_18, "RTDetr", _OBLONG),
+    "rf_detr": SMALL["rf_detr"],
+    "rf_detr_seg": SMALL["rf_detr_seg"],
+}
+
+
+def changed(recipe, **settings):
+    model_name, old, *processor = recipe
+    return model_name, {**old, **settings}, *processor
+
 
 def save_seeded(recipe, folder, photo, names=("bolt", "nut", "washer")):
     """Write a model with healthy random weights and its processor, and return both."""

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from objdet import specs
 from objdet.checkpoints.parts import ModelParts
 from objdet.detector import Detector
-from objdet.errors import ObjdetError, import_extra
+from objdet.errors import ObjdetError, first_line, import_extra
 from objdet.export.operators import OPSET, onnx_ops
 from objdet.files.atomic import write_file
 from objdet.files.paths import expand_home
@@ -83,18 +83,23 @@ def export_onnx(
 ) -> None:
     """Write a model in fp32, with these thresholds built in."""
     parts, path = model.parts, expand_home(path)
-    if not parts.spec.network.exportable:
-        raise ObjdetError(f"{parts.name} cannot be exported: another library builds its network")
+    preprocess = parts.spec.preprocess
+    is_stretched = isinstance(preprocess.size, specs.Stretch) and preprocess.canvas == (1, 1)
+    if isinstance(parts.spec.network, specs.Transformers) and not is_stretched:
+        raise ObjdetError(
+            f"{parts.name} cannot be exported: of transformers' models, only those can whose "
+            "image processor resizes to a fixed height and width, with no padding"
+        )
     if path.suffix.lower() != ".onnx":
         raise ObjdetError(f"cannot export to {path}: the name must end in .onnx")
     thresholds = choose_thresholds(model.thresholds, min_score, iou_threshold, max_detections)
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # The exporter may import ONNX Runtime.
     import_extra("onnxscript", "onnx", "exporting to ONNX")
 
-    graph, preprocess = _Graph(parts, thresholds).eval(), parts.spec.preprocess
+    graph = _Graph(parts, thresholds).eval()
     example = torch.zeros(*resized_size(preprocess, 480, 640), 3, dtype=torch.uint8)
     free = {} if isinstance(preprocess.size, specs.Stretch) else {0: "height", 1: "width"}
-    with torch.no_grad(), _quietly():
+    with torch.no_grad(), _quietly(), _naming_failures(parts.name):
         names = ["boxes", "scores", "classes"] + ["masks"] * model.has_masks
         names += ["mask_scores"] * parts.spec.network.scores_masks
         program = torch.onnx.export(
@@ -125,6 +130,16 @@ def _metadata(parts: ModelParts, thresholds: specs.Thresholds) -> dict[str, str]
     if layout := spec.network.mask_layout:
         fields["masks"] = layout._asdict()
     return {key: json.dumps(value) for key, value in fields.items()}
+
+
+@contextmanager
+def _naming_failures(name: str) -> Iterator[None]:
+    """transformers' own forwards may do what no graph can."""
+    try:
+        yield
+    except torch.onnx.OnnxExporterError as error:
+        reason = first_line(error.__cause__ or error)
+        raise ObjdetError(f"{name} cannot be exported: {reason}") from error
 
 
 @contextmanager

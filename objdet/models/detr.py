@@ -3,7 +3,7 @@
 It needs no anchors and no NMS: each query gives at most one detection.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -91,14 +91,15 @@ class Predictor(Stage):
 
 
 class QueryHeads(NamedTuple):
-    """`logits` is [batch, queries, outputs], and `masks` [batch, queries, rows, columns] of logits.
+    """`logits` is [batch, queries, outputs].
 
     `boxes` is [batch, queries, 4]: centre x, centre y, width and height over the image's size.
+    `masks` gives the [batch, n, rows, columns] logits of the queries at [batch, n] indices.
     """
 
     logits: Tensor
     boxes: Tensor
-    masks: Tensor | None = None
+    masks: Callable[[Tensor], Tensor] | None = None
 
 
 class Detr(Network):
@@ -136,7 +137,6 @@ def decode_queries(heads: QueryHeads, top: TopK, request: Request, limit: int, o
     found = request.suppress(Candidates(*top, boxes), limit, ops)
     activations, masks = [heads.logits, heads.boxes], None
     if heads.masks is not None:
-        masks = gather_rows(heads.masks.flatten(2), found.indices)
-        masks = masks.unflatten(2, heads.masks.shape[2:])
+        masks = heads.masks(found.indices)
         activations.append(masks)
     return Output(max_of(*activations), found.boxes, found.scores, found.classes, masks)

@@ -7,30 +7,62 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from objdet import specs
-from objdet.nn.layers import LayerNorm, Linear
+from objdet.nn.layers import Layer, LayerNorm, Linear
+
+_HAS_AMX = getattr(torch.cpu, "_is_amx_tile_supported", bool)()
+# Made at once. More would leave the cache.
+_MAX_LOGITS = 2_500_000
+
+
+def attend(queries: Tensor, keys: Tensor, values: Tensor, heads: int) -> Tensor:
+    """Multi-head attention. Each tensor is [batch, tokens, width], and so is the result."""
+    q, k, v = (part.unflatten(2, (heads, -1)).transpose(1, 2) for part in (queries, keys, values))
+    if q.requires_grad and q.is_cpu:
+        # There, PyTorch's backward pass is twice as fast in fp32 as in bf16.
+        with torch.autocast("cpu", enabled=False):
+            attended = F.scaled_dot_product_attention(q.float(), k.float(), v.float())
+    elif q.is_cpu and q.dtype == torch.bfloat16 and not _HAS_AMX:
+        attended = _attend_by_products(q, k, v)
+    else:
+        attended = F.scaled_dot_product_attention(q, k, v)
+    return attended.transpose(1, 2).flatten(2)
+
+
+def _attend_by_products(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Twice as fast as PyTorch's kernel, which without AMX does not use the bf16 instructions."""
+    # The softmax does not see a shift of all keys, and smaller logits lose less to rounding.
+    keys = (k - k.mean(2, keepdim=True)).mul_(k.shape[3] ** -0.5).mT.contiguous()
+    values, parts = v.contiguous(), []
+    for queries in q.chunk(math.ceil(q.shape[:3].numel() * k.shape[2] / _MAX_LOGITS), dim=2):
+        logits = queries @ keys
+        parts.append(torch.softmax(logits, 3, out=logits) @ values)
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=2)
+
+
+class Norm(Layer):
+    """A LayerNorm that, unless it is `precise`, runs in the precision of the layers around it."""
+
+    def __init__(self, width: int, eps: float, precise: bool) -> None:
+        super().__init__(width, precise=precise)
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.to(self.weight.dtype)
+        return F.layer_norm(x, self.original_shape, self.weight, self.bias, self.eps)
 
 
 class Attention(nn.Module):
     def __init__(self, spec: specs.Detr) -> None:
         super().__init__()
-        self.heads, self.head_width = spec.heads, spec.width // spec.heads
+        self.heads = spec.heads
         self.query, self.key, self.value, self.output = (
             Linear(spec.width, spec.width) for _ in range(4)
         )
         self.norm = LayerNorm(spec.width)
 
     def forward(self, x: Tensor, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        q, k, v = (
-            part.reshape(part.shape[0], -1, self.heads, self.head_width).transpose(1, 2)
-            for part in (self.query(queries), self.key(keys), self.value(values))
-        )
-        if q.requires_grad and q.is_cpu:
-            # There, PyTorch's backward pass is twice as fast in fp32 as in bf16.
-            with torch.autocast("cpu", enabled=False):
-                attended = F.scaled_dot_product_attention(q.float(), k.float(), v.float())
-        else:
-            attended = F.scaled_dot_product_attention(q, k, v)
-        normalised: Tensor = self.norm(x + self.output(attended.transpose(1, 2).flatten(2)))
+        attended = attend(self.query(queries), self.key(keys), self.value(values), self.heads)
+        normalised: Tensor = self.norm(x + self.output(attended))
         return normalised
 
 

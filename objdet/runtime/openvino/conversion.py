@@ -6,7 +6,6 @@ import sys
 import tempfile
 import warnings
 from contextlib import redirect_stdout, suppress
-from functools import cache
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -16,9 +15,11 @@ from torch import Tensor, nn
 
 from objdet.checkpoints.parts import ModelParts
 from objdet.files.cache import cache_dir
+from objdet.files.digests import code_digest, file_digest
+from objdet.models.transformers.memo import tensors_digest
+from objdet.nn.layers import Affine, Conv, Linear
 from objdet.nn.stages import Stage, stages_of
 from objdet.runtime.engine import Engine
-from objdet.runtime.fingerprint import fingerprint
 from objdet.runtime.openvino.calibration import calibration_images, stage_inputs
 from objdet.runtime.openvino.compiled import CompiledStage, import_quietly, keeping_signal_stack
 
@@ -29,9 +30,11 @@ def compile_stages(
     """Replace the stages of a plain engine's network. With `calibration`, quantise them to int8."""
     ov = import_quietly("openvino")
     photos = [] if calibration is None else calibration_images(calibration)
-    identity = [fingerprint(parts), ov.get_version(), _code_digest()]
+    identity = [parts.spec.model_dump_json(), tensors_digest(parts.weights), ov.get_version()]
+    # A converted model is stale once the code that was traced has changed.
+    identity += [code_digest("models", "nn", "ops", "runtime/openvino")]
     identity += _libraries_behind(engine.network)
-    identity += [hashlib.sha256(photo.read_bytes()).hexdigest() for photo in photos]
+    identity += map(file_digest, photos)
     folder = cache_dir() / "openvino" / hashlib.sha256("".join(identity).encode()).hexdigest()[:24]
     stages = stages_of(engine.network)
 
@@ -40,7 +43,7 @@ def compile_stages(
         models = {name: _convert(stage) for name, stage in stages.items()}
         if photos:
             for name, samples in stage_inputs(engine, photos).items():
-                models[name] = _quantise(models[name], samples, stages[name].keeps_int8_peaks)
+                models[name] = _quantise(models[name], samples, stages[name])
         _write(folder, models)
     for name, stage in stages.items():
         engine.network.set_submodule(name, CompiledStage(models[name], stage, precision))
@@ -67,13 +70,16 @@ def _convert(stage: Stage) -> Any:
 
 
 @keeping_signal_stack()
-def _quantise(model: Any, samples: list[list[Tensor]], keep_peaks: bool) -> Any:
+def _quantise(model: Any, samples: list[list[Tensor]], stage: Stage) -> Any:
     # NNCF shows its progress on standard output, which is for results.
     with redirect_stdout(sys.stderr):
         nncf = import_quietly("nncf")
         data = nncf.Dataset(samples, lambda inputs: [x.float().numpy() for x in inputs])
         settings = {}
-        if keep_peaks:
+        if _is_mostly_linear(stage):
+            # Norms and residual sums stay as they are, and SmoothQuant tames outlying channels.
+            settings["model_type"] = nncf.ModelType.TRANSFORMER
+        if stage.keeps_int8_peaks:
             # By default a range is symmetric, and ends at the mean of the photos' maxima.
             ranges = nncf.quantization.range_estimator.RangeEstimatorParametersSet
             settings["preset"] = nncf.QuantizationPreset.MIXED
@@ -81,6 +87,13 @@ def _quantise(model: Any, samples: list[list[Tensor]], keep_peaks: bool) -> Any:
                 activations_range_estimator_params=ranges.MINMAX
             )
         return nncf.quantize(model, data, subset_size=len(samples), **settings)
+
+
+def _is_mostly_linear(stage: Stage) -> bool:
+    def weights(kind: type[Affine]) -> int:
+        return sum(layer.weight.numel() for layer in stage.modules() if isinstance(layer, kind))
+
+    return weights(Linear) > weights(Conv)
 
 
 def _read(folder: Path, names: list[str]) -> dict[str, Any] | None:
@@ -110,12 +123,3 @@ def _libraries_behind(network: nn.Module) -> list[str]:
     """The version of each library that has a module in the network, since that code is traced."""
     libraries = {type(module).__module__.partition(".")[0] for module in network.modules()}
     return [getattr(sys.modules[name], "__version__", "") for name in sorted(libraries)]
-
-
-@cache
-def _code_digest() -> str:
-    """A converted model is stale once the code that was traced has changed."""
-    package = Path(__file__).parents[2]
-    sources = [path for part in ("models", "nn", "ops") for path in (package / part).rglob("*.py")]
-    sources += Path(__file__).parent.glob("*.py")
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources))).hexdigest()

@@ -3,6 +3,7 @@
 import json
 import pickle
 import shutil
+import subprocess
 import sys
 
 import pytest
@@ -26,7 +27,7 @@ from objdet.zoo.download import cache_path, fetch_repository
 from objdet.zoo.manifest import find_model
 from testkit.parity import assert_faithful, assert_same
 from testkit.seeded_models import PHOTOS
-from testkit.transformers_models import SMALL, detections, save_seeded
+from testkit.transformers_models import SMALL, TINY, detections, save_seeded
 from tests.runtime.no_syncs import NoSyncs
 from tests.zoo.local_hub import local_hub
 from tests.zoo.test_published_weights import published
@@ -56,7 +57,10 @@ def test_agrees_with_transformers(kind, tmp_path):
 
 @pytest.mark.parametrize("kind", ["detr", "rt_detr_v2", "d_fine", "rf_detr"])
 def test_the_backbones_that_are_captured_never_sync(kind, tmp_path):
-    save_seeded(SMALL[kind], tmp_path, PHOTO)
+    """With padding, transformers' own modules run each of these."""
+    *model, _ = TINY.get(kind, SMALL[kind])
+    padded = {**SMALL["rf_detr"][3], "do_pad": True, "pad_size": {"height": 192, "width": 192}}
+    save_seeded((*model, padded), tmp_path, PHOTO)
     network = objdet.load(f"hf:{tmp_path}", **EXACT).pipeline.engine.network
     (backbone,) = [stage for stage in stages_of(network).values() if stage.replayable]
     assert not [module for module in backbone.modules() if "BatchNorm" in type(module).__name__]
@@ -184,6 +188,56 @@ def test_a_faulty_folder_names_its_cause(tmp_path):
         objdet.load("rf_detr_nano", weights=tmp_path)
     with pytest.raises(objdet.ObjdetError, match="is not a folder"):
         objdet.load(f"hf:{tmp_path}/absent")
+
+
+def test_a_second_load_gives_the_same_model_without_importing_transformers(tmp_path):
+    save_seeded(TINY["rf_detr_seg"], tmp_path, PHOTO)
+    first = objdet.load(f"hf:{tmp_path}", **EXACT).predict(PHOTO, min_score=0.1)
+    program = f"""
+import json, sys, objdet
+result = objdet.load("hf:" + sys.argv[1], **{EXACT}).predict(sys.argv[2], min_score=0.1)
+assert "transformers" not in sys.modules
+print(json.dumps(result.to_dict()["detections"]))
+"""
+    printed = subprocess.check_output([sys.executable, "-c", program, tmp_path, PHOTO])
+    assert assert_faithful([(json.loads(printed), first)], 0.1).matched > 10
+
+
+def test_a_folder_that_changed_is_read_again(tmp_path):
+    def edit(name, **settings):
+        path = tmp_path / name
+        path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+
+    name = f"hf:{tmp_path}"
+    save_seeded(TINY["d_fine"], tmp_path, PHOTO)
+    first, again = resolve(name), resolve(name)
+    assert fingerprint(first) == fingerprint(again)
+    objdet.load(name, **EXACT).save(tmp_path / "with_tied_tensors.safetensors")
+    edit("config.json", id2label=dict(enumerate("abc")))
+    assert resolve(name).labels == ("a", "b", "c")
+    edit("preprocessor_config.json", size={"height": 64, "width": 96})
+    assert resolve(name).spec.preprocess.size.width == 96
+    # Two tensors that were equal no longer are.
+    tensors = {key: x.clone() for key, x in load_file(tmp_path / "model.safetensors").items()}
+    for fill in (lambda _: 1, lambda index: index + 1):
+        norms = sorted(key for key in tensors if key.endswith("final_layer_norm.weight"))
+        for index, key in enumerate(norms):
+            tensors[key].fill_(fill(index))
+        save_file(tensors, tmp_path / "model.safetensors")
+        weights = resolve(name).weights
+        found = [int(weights[key][0]) for key in weights if key.endswith("final_layer_norm.weight")]
+        assert sorted(found) == [fill(index) for index in range(3)]
+
+
+def test_a_cache_that_is_damaged_or_cannot_be_written_only_costs_time(tmp_path, monkeypatch):
+    save_seeded(TINY["d_fine"], tmp_path, PHOTO)
+    monkeypatch.setenv("OBJDET_CACHE", str(tmp_path / "cache"))
+    expected = objdet.load(f"hf:{tmp_path}", **EXACT).predict(PHOTO).to_dict()
+    for path in (tmp_path / "cache" / "transformers").iterdir():
+        path.write_text(path.read_text()[:-5])
+    assert objdet.load(f"hf:{tmp_path}", **EXACT).predict(PHOTO).to_dict() == expected
+    monkeypatch.setenv("OBJDET_CACHE", str(tmp_path / "config.json"))
+    assert objdet.load(f"hf:{tmp_path}", **EXACT).predict(PHOTO).to_dict() == expected
 
 
 def test_code_in_a_folder_is_never_run(tmp_path):

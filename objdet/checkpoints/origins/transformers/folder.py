@@ -3,20 +3,24 @@
 import logging
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from objdet import specs
 from objdet.checkpoints.containers.reading import read_checkpoint
 from objdet.checkpoints.origins.transformers.processor import read_processor
+from objdet.checkpoints.origins.transformers.renaming import find_places, take_places
 from objdet.checkpoints.recipe import Recipe, Sources
 from objdet.errors import CheckpointError, ObjdetError, first_line
+from objdet.files.digests import file_digest
 from objdet.files.paths import expand_home
-from objdet.models.transformers import build_config, model_class
+from objdet.models.transformers.memo import Memo
+from objdet.models.transformers.original import KEY_PREFIX, build_config, check_extra, model_class
 from objdet.results import coco
 from objdet.zoo import download
 from objdet.zoo.manifest import SETTINGS_FILES, ModelEntry
@@ -46,24 +50,50 @@ class _Files:
     settings: Path
     fetched: bool  # Whether the settings are the publisher's, and not the user's.
 
+    @property
+    def came_alone(self) -> bool:
+        """Whether the weights are the user's, and the settings the publisher's."""
+        return self.fetched and self.weights != self.settings
+
+    @property
+    def only_weights(self) -> Path | None:
+        """The one file that transformers would read, unless a folder has shards or an adapter."""
+        if not self.weights.is_dir():
+            return self.weights
+        if any(self.weights.glob("*.index.json")) or any(self.weights.glob("adapter_*")):
+            return None
+        candidates = (self.weights / name for name in download.TRANSFORMERS_WEIGHTS)
+        return next(filter(Path.is_file, candidates), None)
+
+
+class _Model(NamedTuple):
+    spec: specs.ModelSpec
+    labels: list[str]
+    tensors: dict[str, Tensor]
+
 
 def read(name: str, entry: ModelEntry | None, weights: Path | None) -> tuple[str, Path, Recipe]:
     """With a zoo entry, `weights` is a weights file, or a folder that `save_pretrained` wrote."""
-    model_class(masks=False)  # A missing extra is reported before any download.
+    check_extra()  # Before any download.
     files = _zoo_files(entry, weights) if entry else _own_files(name.removeprefix(PREFIX))
     if entry is None and not files.fetched:
         # A saved model should not tell where this one lay.
         name = PREFIX + files.weights.resolve().name
     try:
-        return (
-            name,
-            files.weights,
-            _recipe(name, files, is_published=entry is not None and files.fetched),
-        )
+        spec, labels, tensors = _remembered_model(name, files)
     except Exception as error:  # transformers raises a dozen types for a faulty folder.
         raise CheckpointError(
             f"cannot load {name} from {files.weights}: {first_line(error)}"
         ) from error
+    recipe = Recipe(
+        spec,
+        Sources.all(_SOURCE),
+        names=tuple(re.sub(r"^LABEL_(\d+)$", r"class_\1", label) for label in labels),
+        names_source=_SOURCE,
+        coco_outputs=_coco_outputs(labels, is_published=entry is not None and files.fetched),
+        tensors=tensors,
+    )
+    return name, files.weights, recipe
 
 
 def select(spec: specs.ModelSpec, outputs: Sequence[int]) -> specs.ModelSpec:
@@ -97,8 +127,7 @@ def _network(files: _Files, config: Any, masks: bool) -> tuple[Any, dict[str, An
     import transformers
 
     if files.weights.is_dir():
-        candidates = (files.weights / name for name in download.TRANSFORMERS_WEIGHTS)
-        if file := next(filter(Path.is_file, candidates), None):
+        if file := files.only_weights:
             check_kind(file, file.name)
         builder, folder, tensors = model_class(masks), files.weights, None
     else:
@@ -123,7 +152,8 @@ def _network(files: _Files, config: Any, masks: bool) -> tuple[Any, dict[str, An
     return network, report
 
 
-def _check_fit(name: str, files: _Files, report: dict[str, Any]) -> None:
+def _unused_tensors(files: _Files, report: dict[str, Any]) -> list[str]:
+    """Refuses weights that do not fit their config."""
     config = files.settings / "config.json"
     advice = "put the config.json that it was trained with beside it"
     if misfits := sorted(report["mismatched_keys"]):
@@ -135,27 +165,49 @@ def _check_fit(name: str, files: _Files, report: dict[str, Any]) -> None:
         raise CheckpointError(f"the checkpoint lacks the tensor {missing[0]}")
     unused = sorted(key for key in report["unexpected_keys"] if "num_batches" not in key)
     # A deeper model of the same width loads into a shallower one's settings, and answers wrongly.
-    came_alone = files.fetched and files.weights != files.settings
-    if came_alone and (layers := [key for key in unused if re.search(r"layers?\.\d", key)]):
+    if files.came_alone and (layers := [key for key in unused if re.search(r"layers?\.\d", key)]):
         raise CheckpointError(f"it has more layers than {config}, such as {layers[0]}; {advice}")
+    return unused
+
+
+def _remembered_model(name: str, files: _Files) -> _Model:
+    """Only the first load of these files asks transformers to read them."""
+    for needed in SETTINGS_FILES:
+        if not (files.settings / needed).is_file():
+            raise CheckpointError(f"it has no {needed}; save the model and its image processor")
+        check_kind(files.settings / needed, needed)
+    weights = files.only_weights
+    read = [weights, *sorted(files.settings.glob("*config.json"))] if weights else []
+    memo = Memo(files.came_alone, *((path.name, file_digest(path)) for path in read))
+
+    if weights and (known := memo.read()):
+        tensors = take_places(known["places"], read_checkpoint(weights).tensors)
+        model = _Model(specs.ModelSpec.model_validate(known["spec"]), known["labels"], tensors)
+        unused = known["unused"]
+    else:
+        model, unused = _read_model(files)
+        with suppress(CheckpointError):  # A file that only transformers reads.
+            if weights and (places := find_places(model.tensors, read_checkpoint(weights).tensors)):
+                spec = model.spec.model_dump(mode="json")
+                memo.write(
+                    {"spec": spec, "labels": model.labels, "places": places, "unused": unused}
+                )
     if unused:
         logging.getLogger("objdet").warning("%s does not use the tensors %s", name, unused)
+    return model
 
 
-def _recipe(name: str, files: _Files, is_published: bool) -> Recipe:
+def _read_model(files: _Files) -> tuple[_Model, list[str]]:
+    """Also gives the keys of the tensors that it leaves out."""
     from transformers import AutoImageProcessor
 
     folder = files.settings
-    for needed in SETTINGS_FILES:
-        if not (folder / needed).is_file():
-            raise CheckpointError(f"it has no {needed}; save the model and its image processor")
-        check_kind(folder / needed, needed)
     config = build_config((folder / "config.json").read_text(encoding="utf-8-sig"))
     if not hasattr(config, "num_queries") and config.model_type != "yolos":
         raise CheckpointError(f"{config.model_type} is not a detector that predicts boxes")
     masks = "RfDetrForInstanceSegmentation" in (config.architectures or ())
     network, report = _network(files, config, masks)
-    _check_fit(name, files, report)
+    unused = _unused_tensors(files, report)
 
     softmax = config.model_type in _SOFTMAX_TYPES
     queries = getattr(config, "num_queries", None) or config.num_detection_tokens
@@ -178,17 +230,10 @@ def _recipe(name: str, files: _Files, is_published: bool) -> Recipe:
     )
     # Copies, since transformers maps the file, which the user may overwrite.
     tensors = {
-        f"wrapped.{k}": v.to(torch.float32, copy=True) for k, v in network.state_dict().items()
+        KEY_PREFIX + k: v.to(torch.float32, copy=True) for k, v in network.state_dict().items()
     }
-    stored = [config.id2label[index] for index in range(config.num_labels)]
-    return Recipe(
-        spec,
-        Sources.all(_SOURCE),
-        names=tuple(re.sub(r"^LABEL_(\d+)$", r"class_\1", label) for label in stored),
-        names_source=_SOURCE,
-        coco_outputs=_coco_outputs(stored, is_published),
-        tensors=tensors,
-    )
+    labels = [config.id2label[index] for index in range(config.num_labels)]
+    return _Model(spec, labels, tensors), unused
 
 
 def _coco_outputs(stored: list[str], is_published: bool) -> Sequence[int]:
