@@ -26,7 +26,7 @@ def thread_count() -> int:
 
 @contextmanager
 def without_workers() -> Iterator[None]:
-    """For small operations between OpenVINO's, since restarting workers takes a millisecond."""
+    """For a reader, or between OpenVINO's stages, where restarting them takes a millisecond."""
     if _SET_THREADS is None or getattr(_put_aside, "count", None):
         yield
         return

@@ -21,6 +21,7 @@ from objdet.models.base import Output
 from objdet.ops.resize import Size
 from objdet.options import Settings
 from objdet.results import Result
+from objdet.runtime import openmp
 from objdet.runtime.batching import finished, group, in_order, until_failure
 from objdet.runtime.build import build_engine, plain_engine
 from objdet.runtime.cpu import memory_errors_as_on_a_gpu
@@ -160,9 +161,15 @@ class Pipeline:
             except ObjdetError as error:
                 return position, error
 
+        def read_alone() -> _Read:
+            # Once OpenMP has more workers than cores, all of them sleep between operations, and
+            # waking them slows a small network by half.
+            with openmp.without_workers():
+                return read()
+
         # Whoever made an array or a file may reuse or close it once the next image is asked for.
         is_lasting = isinstance(source, str | bytes | os.PathLike)
-        return pool.submit(read) if is_lasting else finished(read())
+        return pool.submit(read_alone) if is_lasting else finished(read())
 
     def _shape(self, read: _Read) -> Size | None:
         """Extra padding changes detections, so only equal padded sizes share a batch."""
