@@ -8,6 +8,7 @@ from torch import nn
 
 from objdet.checkpoints.parts import ModelParts
 from objdet.models import build_network
+from objdet.models.base import Network
 from objdet.nn.layers import Affine, Conv, Layer
 from objdet.nn.stages import stages_of
 from objdet.runtime import onednn, openmp, winograd
@@ -16,6 +17,8 @@ from objdet.runtime.engine import Engine
 from objdet.runtime.forking import no_fork
 from objdet.runtime.overflow import may_overflow
 from objdet.runtime.target import DTYPES, Target, native_precision
+
+_SMALL_NETWORKS_WEIGHTS, _SMALL_NETWORKS_BATCH = 13_000_000, 4
 
 
 def plain_engine(parts: ModelParts, device: str = "cpu") -> Engine:
@@ -62,12 +65,20 @@ def build_engine(parts: ModelParts, target: Target) -> Engine:
     winograd.speed_up(layer for layer in network.modules() if isinstance(layer, Conv))
     if network.takes_bytes and device.type == "cpu":
         engine.input_dtype = dtype
+    if device.type == "cpu" and target.backend == "torch" and _is_small(network):
+        engine.batch_size = _SMALL_NETWORKS_BATCH
     if device.type != "cuda":
         return engine
 
     from objdet.runtime.cuda import CudaEngine
 
     return CudaEngine(network, parts.spec.preprocess, device, dtype)
+
+
+def _is_small(network: Network) -> bool:
+    """Whether PyTorch's 30 microseconds a layer are much of its time, which a batch then shares."""
+    weights = sum(tensor.numel() for tensor in network.buffers())
+    return network.has_light_decoder and weights < _SMALL_NETWORKS_WEIGHTS
 
 
 def _narrow(layer: nn.Module, dtype: torch.dtype) -> None:

@@ -33,6 +33,11 @@ class CpuEngine(Engine):
     # What PyTorch's own operations run inside.
     threading: Callable[[], AbstractContextManager[object]] = nullcontext
 
+    @property
+    def splits_unfilled_batches(self) -> bool:
+        """Each batch size is another shape, for which every layer compiles a kernel."""
+        return self.batch_size > 1
+
     def prepare(self, pixels: NDArray[np.uint8], validation: bool = False) -> Input:
         with self.threading():
             return super().prepare(pixels, validation)

@@ -37,6 +37,10 @@ def test_only_photos_of_one_padded_size_share_a_batch(model):
     assert_same(list(map(model.predict, photos)), model.predict_many(photos, batch_size=2))
 
 
+def test_a_small_model_takes_full_batches_of_four_on_a_cpu(model):
+    assert [len(batch) for batch in model.predict_batches([PHOTO] * 6)] == [4, 1, 1]
+
+
 def test_a_folder_resumes(model, file, tmp_path):
     output = tmp_path / "rows.jsonl"
     objdet.score_folder(model, FOLDER, output, progress=False)

@@ -20,6 +20,7 @@ from objdet.nn.stages import Stage, restore_outputs
 from objdet.runtime import forking, openmp
 
 # OpenVINO keeps kernels for each layer and input shape. Its own limit of 5,000 takes gigabytes.
+# A small stage with few shapes may keep more.
 _CACHED_KERNELS = 512
 # A model compiled for one shape gives the same numbers, 2 to 5 ms sooner. It takes a quarter of a
 # second and its own copy of the weights, so it is only for the commonest shapes.
@@ -79,6 +80,7 @@ class CompiledStage(nn.Module):
         weights = sum(tensor.numel() for tensor in stage.buffers())
         affordable = min(_MAX_STATIC_SHAPES, _MAX_STATIC_WEIGHTS // weights)
         self.static_shapes = affordable if stage.has_few_shapes else 0
+        self.cached_kernels = _CACHED_KERNELS * (4 if self.static_shapes else 1)
         self.uses: Counter[Shapes] = Counter()
         # The one under None takes any shapes.
         self.requests: dict[Shapes | None, Any] = {None: _RUNTIME.compile(self, self.model)}
@@ -137,7 +139,7 @@ class _Runtime:
             "INFERENCE_NUM_THREADS": threads,
             # Processes that each use part of a machine would all pin to the same part.
             "ENABLE_CPU_PINNING": threads == os.cpu_count(),
-            "CPU_RUNTIME_CACHE_CAPACITY": _CACHED_KERNELS,
+            "CPU_RUNTIME_CACHE_CAPACITY": stage.cached_kernels,
         }
         # No streams means the caller's thread. One stream of one thread swallows every error, a
         # failed allocation included, and leaves the outputs of the call before.
