@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from objdet.models.transformers.rewrite import Config, Twin
 from objdet.models.transformers.tensors import Tensors, Weights
 from objdet.nn.layers import Conv
+from objdet.nn.pooling import pool_after_relu
 from objdet.ops.activations import Activation
 
 
@@ -29,6 +30,16 @@ class StagedBackbone(nn.Module):
 
 def _folded(tensors: Tensors) -> Weights:
     return tensors.folded("convolution", "normalization")
+
+
+class _DeepStem(nn.Module):
+    def __init__(self, tensors: Tensors) -> None:
+        super().__init__()
+        first, *others = map(_folded, tensors.each("embedder"))
+        self.convs = nn.Sequential(first.conv("relu", 2), *(part.conv("relu") for part in others))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return pool_after_relu(self.convs(images))
 
 
 class _ResidualBlock(Twin):
@@ -55,10 +66,6 @@ class _ResidualBlock(Twin):
 
 def resnet_d(tensors: Tensors, config: Config) -> StagedBackbone:
     """He et al., 2019, "Bag of Tricks": a stem of three convolutions, and pooled shortcuts."""
-    first, *others = map(_folded, tensors.each("embedder.embedder"))
-    stem = nn.Sequential(
-        first.conv("relu", stride=2), *(part.conv("relu") for part in others), nn.MaxPool2d(3, 2, 1)
-    )
     stages = [
         nn.Sequential(
             *(
@@ -68,7 +75,7 @@ def resnet_d(tensors: Tensors, config: Config) -> StagedBackbone:
         )
         for number, stage in enumerate(tensors.each("encoder.stages"))
     ]
-    return StagedBackbone(stem, stages, config)
+    return StagedBackbone(_DeepStem(tensors / "embedder"), stages, config)
 
 
 class _ShiftedConv(nn.Module):
