@@ -6,6 +6,7 @@ import torch
 
 import objdet
 from benchmarks import ultralytics_peer
+from objdet.runtime.build import plain_engine
 from objdet.runtime.openvino import import_quietly
 from objdet.zoo.manifest import find_model
 
@@ -17,10 +18,13 @@ def min_score_of(name):
     return spec.thresholds.min_score if spec else 0.3
 
 
-def ours(name, weights, **options):
+def ours(name, weights, plain=False, **options):
+    """With `plain`, the network as written: nothing fused, and in fp32."""
     if ultralytics_peer.is_yolo(name):
         name, weights = weights, None
     model = objdet.load(name, weights=weights, **options)
+    if plain:
+        model.pipeline.engine = plain_engine(model.parts)
 
     def run(photos):
         if len(photos) == 1:

@@ -29,6 +29,7 @@ CONTENDERS = {
     "core": ("ours", {"device": "cpu", "backend": "torch"}),
     "openvino": ("ours", {"device": "cpu", "backend": "openvino"}),
     "fp32": ("ours", {"device": "cpu", "backend": "torch", "precision": "fp32"}),
+    "plain": ("ours", {"device": "cpu", "backend": "torch", "precision": "fp32", "plain": True}),
     "exported peer": ("peer", {"exported": True}),
     "int8": ("ours", {"precision": "int8"}),
 }

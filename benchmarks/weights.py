@@ -3,6 +3,7 @@
 Seeded weights find a few dozen objects in a photo, more than trained ones usually do.
 """
 
+import re
 from pathlib import Path
 
 import torch
@@ -10,6 +11,8 @@ import torch
 from benchmarks import ultralytics_peer
 from objdet.results import coco
 from objdet.zoo.manifest import find_model
+from testkit.plain.rtmdet import PlainRTMDet
+from testkit.reference.configs import published_rtmdet
 from testkit.reference.seeded import seeded_state_dict
 from testkit.seeded_models import PHOTOS, REFERENCE
 
@@ -48,13 +51,28 @@ def _recorded_layout(name):
 
     if (REFERENCE / "cases" / name).exists():
         return tensors(name)
-    # Detectron2's other R-CNNs are the recorded one, with more blocks or without masks.
-    found = tensors("mask_rcnn_resnet50_detectron2")
+    if name.startswith("rtmdet"):
+        return dict(PlainRTMDet(published_rtmdet(name), PHOTOS["landscape.jpg"]).tensors)
+    # The other R-CNNs are their origin's recorded one, with more or wider blocks, or no masks.
+    found = tensors(f"mask_rcnn_resnet50_{name.rpartition('_')[2]}")
     for block in range(6, 23) if "101" in name else ():
         for key in [key for key in found if ".res4.5." in key]:
             quiet = 0.1 if "conv3.norm.weight" in key or "conv3.norm.bias" in key else 1
             found[key.replace(".res4.5.", f".res4.{block}.")] = found[key] * quiet
+    if "resnext" in name:
+        found = {key: _as_resnext(key, tensor) for key, tensor in found.items()}
     return {key: value for key, value in found.items() if "mask" in name or "mask" not in key}
+
+
+def _as_resnext(key, tensor):
+    """A tensor of Detectron2's ResNet as one of its 32x8d ResNeXt, with four times the width."""
+    if key.endswith("stem.conv1.weight"):
+        return tensor * 57  # Its pixels are divided by about that.
+    if re.search(r"res\d.*conv2\.weight", key):
+        return tensor[:, : len(tensor) // 8].repeat(4, 1, 1, 1) * 8**0.5
+    if re.search(r"res\d.*conv3\.weight", key):
+        return torch.cat([tensor.roll(n, 0) for n in range(4)], dim=1) / 2
+    return torch.cat([tensor] * 4) if re.search(r"res\d.*conv[12]\.", key) else tensor
 
 
 def _square(side):

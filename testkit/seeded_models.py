@@ -3,6 +3,7 @@
 import json
 import math
 import pickle
+import re
 import zlib
 from functools import cache
 from pathlib import Path
@@ -23,8 +24,7 @@ from testkit.reference.seeded import seeded_state_dict
 REFERENCE = Path(__file__).parent / "reference"
 PHOTOS = {path.name: path for path in sorted((REFERENCE / "photos").iterdir())}
 LABELS = ("bolt", "nut", "washer")
-# One of each forward, between them with every convention that a spec can hold.
-FAMILIES = [
+FIRST_RELEASE_FAMILIES = [
     "detr_resnet50",
     "mask_rcnn_resnet50_detectron2",
     "mask_rcnn_resnet50_v2_torchvision",
@@ -34,6 +34,14 @@ FAMILIES = [
     "yolact_resnet50",
     "yolov2_darknet19",
 ]
+# In no zoo: a cascade on Swin, with GroupNorm, LayerNorm and soft NMS.
+COMPOSITE = "composite_rcnn"
+# One of each forward, between them with every convention that a spec can hold.
+FAMILIES = [*FIRST_RELEASE_FAMILIES, "rtmdet_ins_tiny_mmdet", COMPOSITE]
+# The layers that move boxes, and those that end a residual branch.
+_QUIET = re.compile(
+    r"deltas\.(w|output)|offsets|earlier.*box_head\.linears|conv3|stages\..*\.(output|fc2)"
+)
 
 
 def recording(case):
@@ -63,25 +71,54 @@ def hollow_state_dict(case):
 
 def seeded_parts(name, spec, labels=LABELS):
     """He-scaled weights for any spec, with boxes that stay near their anchors."""
-    weights = {}
+    weights, is_rtmdet = {}, isinstance(spec.network, specs.RTMDet)
     for key, empty in build_network(spec).state_dict().items():
         # By the first release's names, so that the files which it wrote are of these very weights.
         seed = zlib.crc32(key_as_version_1(key, spec.network.family).encode())
         noise = np.random.RandomState(seed).standard_normal(empty.shape)
         if empty.ndim == 1:
-            noise = 0.05 * noise + key.endswith(("norm.weight",))
+            noise = 0.05 * noise + bool(re.search(r"norm(\d|s\.\d)?\.weight$", key))
+            noise += 2 * bool(re.fullmatch(r"boxes\.\d\.output\.bias", key) and is_rtmdet)
+            if key.endswith("stem.bias") and isinstance(spec.network.backbone, specs.Swin):
+                noise *= 20  # Or its norm would magnify the rounding in a photo's flat parts.
         else:
             noise -= noise.mean(axis=tuple(range(1, noise.ndim)), keepdims=True)
-            quiet = any(part in key for part in ("deltas.w", "deltas.output", "conv3", "offsets"))
-            noise *= math.sqrt(2 / empty[0].numel()) * (0.3 if quiet else 1.0)
+            noise *= math.sqrt(2 / empty[0].numel()) * (0.3 if _QUIET.search(key) else 1.0)
         weights[key] = torch.from_numpy(noise).float()
     return ModelParts(name, spec, weights, tuple(labels))
+
+
+def composite_spec():
+    spec = find_model("cascade_mask_rcnn_resnet50_mmdet").spec
+    network = spec.network
+    network = network.replace(
+        backbone=specs.Swin(channels=16, blocks=(2, 1, 1, 1), heads=(1, 2, 2, 4), window=5),
+        neck=network.neck.replace(norm=specs.Norm(kind="group", groups=4)),
+        # With random weights, a refined box that rounding moves to another level scores anew.
+        box_head=network.box_head.replace(pooler=specs.Pooler(levels=1, sampling_ratio=2)),
+        mask_head=network.mask_head.replace(norm=specs.Norm(kind="layer")),
+        cascade=network.cascade.replace(earlier=network.cascade.earlier[:1]),
+    )
+    return spec.replace(network=network, soft_nms=specs.SoftNms())
+
+
+def with_roi_heads(network, change_box_head, change_mask_head):
+    """An R-CNN whose heads are changed in every stage."""
+    *earlier, last = (
+        specs.CascadeStage(
+            box_head=change_box_head(stage.box_head),
+            mask_head=stage.mask_head and change_mask_head(stage.mask_head),
+        )
+        for stage in network.stages
+    )
+    cascade = network.cascade and network.cascade.replace(earlier=earlier)
+    return network.replace(box_head=last.box_head, mask_head=last.mask_head, cascade=cascade)
 
 
 @cache
 def tiny_parts(name):
     """A zoo model's family and conventions, shrunk to run in milliseconds."""
-    spec = find_model(name).spec
+    spec = composite_spec() if name == COMPOSITE else find_model(name).spec
     network = spec.network
     if isinstance(getattr(network, "backbone", None), specs.ResNet):
         backbone = network.backbone.replace(
@@ -91,16 +128,19 @@ def tiny_parts(name):
     if hasattr(network, "neck"):
         network = network.replace(neck=network.neck.replace(channels=16))
     if isinstance(network, specs.RCNN):
-        masks = network.mask_head and network.mask_head.replace(convs=(16,), upsample_channels=16)
+        network = with_roi_heads(
+            network.replace(rpn=network.rpn.replace(convs=(16,), top_k=50, count=30)),
+            lambda head: head.replace(linears=(32,), convs=head.convs and (16,)),
+            lambda head: head.replace(convs=(16,), upsample_channels=16),
+        )
+    elif isinstance(network, specs.RTMDet):
+        backbone = specs.CspNext(stem_channels=8, channels=(16, 16, 32, 32), blocks=(1, 1, 1, 1))
         network = network.replace(
-            rpn=network.rpn.replace(convs=(16,), top_k=50, count=30),
-            box_head=network.box_head.replace(
-                linears=(32,), convs=network.box_head.convs and (16,)
-            ),
-            mask_head=masks,
+            backbone=backbone, head=network.head.replace(channels=16), top_k=50
         )
     elif isinstance(network, specs.RetinaNet):
-        network = network.replace(tower=(16, 16), top_k=50)
+        norm = network.box_norm and network.box_norm.replace(groups=4)
+        network = network.replace(tower=(16, 16), top_k=50, class_norm=norm, box_norm=norm)
     elif isinstance(network, specs.Detr):
         network = network.replace(width=32, heads=2, hidden=64, layers=2, queries=20)
 
@@ -110,7 +150,8 @@ def tiny_parts(name):
     elif not isinstance(network, specs.SSD):
         side = 256 if getattr(network, "rescore", False) else 128
         size = size.replace(height=side, width=side)
-    preprocess = spec.preprocess.replace(size=size, std=(58.0, 57.0, 57.0))
+    border = spec.preprocess.border and spec.preprocess.border.replace(height=192, width=192)
+    preprocess = spec.preprocess.replace(size=size, std=(58.0, 57.0, 57.0), border=border)
     thresholds = spec.thresholds.replace(min_score=0.3, max_detections=20)
     spec = spec.replace(network=network, preprocess=preprocess, classes=3, thresholds=thresholds)
     return seeded_parts("tiny", spec)

@@ -14,6 +14,7 @@ BUILDERS = {
     "mask_rcnn_resnet50_torchvision": detection.maskrcnn_resnet50_fpn,
     "mask_rcnn_resnet50_v2_torchvision": detection.maskrcnn_resnet50_fpn_v2,
     "retinanet_resnet50_torchvision": detection.retinanet_resnet50_fpn,
+    "retinanet_resnet50_v2_torchvision": detection.retinanet_resnet50_fpn_v2,
 }
 _SPREADS = {"bbox_pred|bbox_reg": 0.3, "cls_score": 2.5, "mask_fcn_logits": 3.0}
 

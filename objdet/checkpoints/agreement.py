@@ -32,8 +32,15 @@ def _differences(path: str, found: Any, expected: Any) -> Iterator[str]:
         for name, value in found:
             if not _are_same_anchors(name, found, expected):
                 yield from _differences(f"{path}.{name}", value, getattr(expected, name))
+    elif _are_specs(found) and _are_specs(expected) and len(found) == len(expected):
+        for index, pair in enumerate(zip(found, expected, strict=True)):
+            yield from _differences(f"{path}.{index}", *pair)
     elif not _is_close(found, expected):
         yield f"{path[1:]} is {_shown(found)}, not {_shown(expected)}"
+
+
+def _are_specs(value: Any) -> bool:
+    return isinstance(value, tuple) and all(isinstance(item, Spec) for item in value)
 
 
 def _are_same_anchors(field: str, found: Spec, expected: Any) -> bool:

@@ -10,7 +10,7 @@ from objdet.checkpoints.keys import Keys, Location
 from objdet.checkpoints.origin import Origin
 from objdet.errors import CheckpointError
 from objdet.models import build_network
-from objdet.nn.layers import BatchNorm, ClassRows, Deconv, Layer
+from objdet.nn.layers import BatchNorm, ClassRows, Conv, Deconv, Layer, MapNorm
 from objdet.specs import ModelSpec
 
 
@@ -77,10 +77,10 @@ def convert(
         outputs = shape[1] if isinstance(layer, Deconv) else shape[0]
         weight = source.take(f"{location.prefix}.weight", shape).float()
         bias = weight.new_zeros(outputs)
-        if layer.bias is not None and (location.norm is None or location.biased):
+        if layer.bias is not None and location.biased:
             bias = source.take(f"{location.prefix}.bias", [outputs]).float()
         if location.norm is not None:
-            norm = _norm(source, location.norm, outputs, spec.norm_eps, keys.optional_statistics)
+            norm = _norm(source, location, outputs, spec.norm_eps, keys.optional_statistics)
             weight, bias = norm.fold(weight, bias)
         if rows is not None:
             weight, bias = weight[rows], bias[rows]
@@ -122,9 +122,14 @@ def check_weights(spec: ModelSpec, weights: Mapping[str, Tensor]) -> None:
 
 def _layers(spec: ModelSpec, keys: Keys) -> Iterator[tuple[str, Layer, Location]]:
     for name, layer in build_network(spec).named_modules():
-        if isinstance(layer, Layer):
-            if (location := keys.locate(name)) is None:
-                raise CheckpointError(f"checkpoints of this origin have no layer for {name}")
+        if not isinstance(layer, Layer) or isinstance(layer, MapNorm):
+            continue
+        if (location := keys.locate(name)) is None:
+            raise CheckpointError(f"checkpoints of this origin have no layer for {name}")
+        if isinstance(layer, Conv) and layer.norm is not None and location.norm is not None:
+            yield name, layer, location._replace(norm=None)
+            yield f"{name}.norm", layer.norm, Location(location.norm)
+        else:
             yield name, layer, location
 
 
@@ -148,7 +153,7 @@ def _class_rows(
     """How many rows the original layer has, and which of them objdet's has, in order."""
     slots = classes + int(layout.background or background_first)
     order = [index + int(background_first) for index in kept]
-    if layout.background:
+    if layout.background or layout.unused:
         # A softmax still needs the other rows: they follow the kept ones.
         order += sorted(set(range(slots)) - set(order))
     rows = torch.arange(layout.groups * slots * layout.fields)
@@ -156,10 +161,11 @@ def _class_rows(
 
 
 def _norm(
-    source: _Tensors, prefix: str, width: int, eps: float, optional_statistics: bool
+    source: _Tensors, location: Location, width: int, eps: float, optional_statistics: bool
 ) -> BatchNorm:
+    prefix, eps = location.norm, eps if location.eps is None else location.eps
     weight, bias = (source.take(f"{prefix}.{part}", [width]) for part in ("weight", "bias"))
-    statistics = [f"{prefix}.running_mean", f"{prefix}.running_var"]
+    statistics = [f"{location.statistics or prefix}.running_{part}" for part in ("mean", "var")]
     if optional_statistics and not any(key in source for key in statistics):
         mean, variance = torch.zeros_like(weight), torch.ones_like(weight)
     else:

@@ -6,9 +6,16 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 
 from objdet.errors import CheckpointError
-from objdet.specs import Anchors, ResNet
+from objdet.specs import Anchors, Norm, ResNet
 
-RESNET_BLOCKS = {50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3)}
+RESNET_BLOCKS = {
+    18: (2, 2, 2, 2),
+    34: (3, 4, 6, 3),
+    50: (3, 4, 6, 3),
+    101: (3, 4, 23, 3),
+    152: (3, 8, 36, 3),
+}
+BASIC_RESNETS = (18, 34)
 
 
 def shape(tensors: Mapping[str, Tensor], key: str) -> tuple[int, ...]:
@@ -37,22 +44,30 @@ def checked_anchors(anchors: Anchors, per_cell: int, settings: str) -> Anchors:
     return anchors
 
 
-def resnet(tensors: Mapping[str, Tensor], stem: str, stages: Sequence[str]) -> ResNet:
-    """The ResNet or ResNeXt whose blocks lie under `stages`, named as torchvision names them."""
+def resnet(
+    tensors: Mapping[str, Tensor], stem: str, stages: Sequence[str], norm: Norm | None = None
+) -> ResNet:
+    """The ResNet or ResNeXt whose blocks lie under `stages`, named as torchvision names them.
+
+    `norm` is the one that it has in place of BatchNorm, which no shape shows.
+    """
     first = f"{stages[0]}.0"
     if f"{first}.conv1.weight" not in tensors:
         raise CheckpointError("its backbone is not a ResNet with an FPN, so objdet does not run it")
-    if f"{first}.conv2.weight" in tensors and f"{first}.conv3.weight" not in tensors:
-        raise CheckpointError("its backbone is a ResNet-18 or ResNet-34, which objdet does not run")
-    if not any(key.endswith(".running_var") for key in tensors if key.startswith(first)):
+    if norm is None and not any(
+        key.endswith(".running_var") for key in tensors if key.startswith(first)
+    ):
         raise CheckpointError("its backbone has GroupNorm or the like, which objdet does not run")
     width, group_width = shape(tensors, f"{first}.conv2.weight")[:2]
+    basic = f"{first}.conv3.weight" not in tensors
     return ResNet.model_validate(
         {
             "blocks": [count_layers(tensors, stage) for stage in stages],
             "groups": width // group_width,
             "group_width": group_width,
             "stem_channels": shape(tensors, f"{stem}.weight")[0],
-            "first_stage_channels": shape(tensors, f"{first}.conv3.weight")[0],
+            "first_stage_channels": width if basic else shape(tensors, f"{first}.conv3.weight")[0],
+            "basic": basic,
+            "norm": norm,
         }
     )

@@ -6,6 +6,7 @@ from objdet.checkpoints.parts import ModelParts
 from objdet.checkpoints.recipe import Sources
 from objdet.specs import (
     Anchors,
+    Border,
     Letterbox,
     Preprocess,
     Stretch,
@@ -41,6 +42,9 @@ def summarise(parts: ModelParts, sources: Sources, names_source: str) -> list[tu
     thresholds = f"min_score {limits.min_score:g} ({limits.eval_min_score:g} in evaluation); "
     if anchors := network.anchor_spec:
         rows.append(("anchors", _anchors(anchors), sources.anchors))
+    if (soft := spec.soft_nms) is not None:
+        sigma = f" of sigma {soft.sigma:g}" if soft.method == "gaussian" else ""
+        thresholds += f"{soft.method} soft NMS{sigma} down to {soft.min_score:g}; "
     if network.uses_nms:
         thresholds += f"iou_threshold {limits.iou_threshold:g}; "
     thresholds += f"max_detections {limits.max_detections}"
@@ -66,9 +70,21 @@ def _size(preprocess: Preprocess) -> str:
         words = f"fitted within {size.width} x {size.height}"
     else:
         words = f"shorter side {size.shorter}, longer at most {size.longer}"
+    if preprocess.border is not None:
+        words += f", {_border(preprocess.border)}"
     if preprocess.pad_to > 1:
         words += f", padded to a multiple of {preprocess.pad_to}"
     return words
+
+
+def _border(border: Border) -> str:
+    goals = {
+        f"{border.width} x {border.height}": border.width * border.height > 1,
+        "a square": border.square,
+        f"a multiple of {border.multiple}": border.multiple > 1,
+    }
+    size = " and ".join(goal for goal, is_set in goals.items() if is_set)
+    return f"filled up to {size or 'its own size'} with RGB {_numbers(border.fill)}"
 
 
 def _anchors(anchors: Anchors) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +13,8 @@ from objdet.ops import Ops
 from objdet.ops.boxes import pairwise_iou
 from objdet.ops.candidates import EMPTY, Candidates, TopK
 from objdet.ops.roi_align import pyramid_levels
-from objdet.specs import Pooler
+from objdet.ops.soft_nms import lowered_scores
+from objdet.specs import Pooler, SoftNms
 
 OPSET = 18
 
@@ -39,11 +41,15 @@ class OnnxOps(Ops):
         else:
             survives = _greedy_nms(found, iou_threshold, max(self.classes, self.levels))
         scores, slots = _best(found.scores.masked_fill(~survives, EMPTY), EMPTY, limit)
-        # Later heads then run only on what is left, and on one slot if nothing is.
-        count = (scores > EMPTY).sum().clamp(min=1).item()
-        torch._check(count >= 1)
-        torch._check(count <= limit)
-        return found.take(slots.masked_fill(scores == EMPTY, -1)[:, :count])
+        return found.take(slots.masked_fill(scores == EMPTY, -1)[:, : _count(scores > EMPTY)])
+
+
+def _count(filled: Tensor) -> Any:
+    """Later steps then run only on the filled slots, or on one slot if there is none."""
+    count = filled.sum().clamp(min=1).item()
+    torch._check(count >= 1)
+    torch._check(count <= filled.shape[1])
+    return count
 
 
 def onnx_ops(classes: int, levels: int) -> Ops:
@@ -52,6 +58,7 @@ def onnx_ops(classes: int, levels: int) -> Ops:
         _select,
         _select_per_class,
         roi_align=_roi_align,
+        soft_nms=_soft_nms,
         static=True,
         classes=classes,
         levels=levels,
@@ -95,6 +102,28 @@ def _greedy_nms(found: Candidates, iou_threshold: Tensor, groups: int) -> Tensor
     )
     survivors = slots[kept[:, 2]]
     return torch.zeros_like(found.indices[0]).scatter(0, survivors, survivors + 1)[None] > 0
+
+
+def _soft_nms(
+    found: Candidates, least: Tensor, iou_threshold: Tensor, spec: SoftNms, limit: int
+) -> tuple[Tensor, Tensor]:
+    """ONNX has no such operator, so this is a loop."""
+    rounds = torch.arange(limit)[None]
+
+    def goes_on(done: Tensor, scores: Tensor, *_: Tensor) -> Tensor:
+        return (done < limit) & (scores.max() > 0)
+
+    def keep_one(done: Tensor, scores: Tensor, slots: Tensor, kept: Tensor) -> tuple[Tensor, ...]:
+        best, slot = scores[None].max(1, keepdim=True)
+        (scores,) = lowered_scores(
+            found._replace(scores=scores[None]), slot, least, iou_threshold, spec
+        )
+        return done + 1, scores, slots.where(rounds != done, slot), kept.where(rounds != done, best)
+
+    start = torch.tensor(0), found.scores[0], torch.full_like(rounds, -1), torch.zeros(1, limit)
+    _, _, slots, scores = torch.while_loop(goes_on, keep_one, start)
+    count = _count(slots >= 0)
+    return slots[:, :count], scores[:, :count]
 
 
 def _roi_align(maps: Sequence[Tensor], boxes: Tensor, pooler: Pooler, finest_stride: int) -> Tensor:

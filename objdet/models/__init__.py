@@ -11,6 +11,7 @@ from objdet.models.base import Network
 from objdet.models.detr import Detr
 from objdet.models.rcnn import RCNN
 from objdet.models.retinanet import RetinaNet
+from objdet.models.rtmdet import RTMDet
 from objdet.models.ssd import SSD
 from objdet.models.transformers import Transformers
 from objdet.models.yolact import Yolact
@@ -21,6 +22,7 @@ _BUILDERS: dict[type[specs.Family], Callable[[Any, specs.ModelSpec], Network]] =
     specs.Detr: Detr,
     specs.RCNN: RCNN,
     specs.RetinaNet: RetinaNet,
+    specs.RTMDet: RTMDet,
     specs.SSD: SSD,
     specs.Transformers: Transformers,
     specs.Yolact: Yolact,

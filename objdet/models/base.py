@@ -13,7 +13,7 @@ from objdet.ops import Ops
 from objdet.ops.candidates import Candidates
 from objdet.ops.resize import Placement
 from objdet.results.masks import Mask
-from objdet.specs import ModelSpec
+from objdet.specs import ModelSpec, SoftNms
 
 Floats = NDArray[np.float32]
 # Windows grow in steps, since a backend prepares its kernels anew for every shape.
@@ -24,7 +24,8 @@ class Request(NamedTuple):
     """One call's settings. They are device tensors, since a CUDA graph freezes Python numbers.
 
     `sizes` is [batch, 2]: each image's width and height before padding. `min_scores` is [classes],
-    with 1 for a class that is not wanted. The rest are single values, as in `Thresholds`.
+    with 1 for a class that is not wanted. The next are single values, as in `Thresholds`.
+    `soft_nms` has its spec, and the `min_scores` that hold after it.
     """
 
     sizes: Tensor
@@ -33,12 +34,29 @@ class Request(NamedTuple):
     iou_threshold: Tensor
     merge_classes: Tensor | None = None
     validation: bool = False
+    soft_nms: tuple[SoftNms, Tensor] | None = None
+    scores_are_logits: bool = False
+
+    def for_logits(self) -> "Request":
+        """A sigmoid keeps the order, so selection can do without it."""
+        return self._replace(min_scores=self.min_scores.logit(), scores_are_logits=True)
+
+    def with_soft_nms(self, spec: SoftNms) -> "Request":
+        """Only what passes the origin's own threshold enters, however low its score may end."""
+        entering = torch.maximum(self.min_scores, self.eval_min_score)
+        return self._replace(min_scores=entering, soft_nms=(spec, self.min_scores))
 
     def suppress(self, found: Candidates, limit: int, ops: Ops, fast: bool = False) -> Candidates:
         """NMS, as this call asks for it."""
-        return ops.suppress(
-            found, self.iou_threshold, limit, fast=fast, merge_classes=self.merge_classes
-        )
+        iou, merge_classes = self.iou_threshold, self.merge_classes
+        if self.soft_nms is None:
+            return ops.suppress(found, iou, limit, fast=fast, merge_classes=merge_classes)
+        if self.scores_are_logits:
+            found = found._replace(scores=found.scores.sigmoid())
+        found = ops.suppress_softly(found, iou, limit, *self.soft_nms, merge_classes)
+        if self.scores_are_logits:
+            found = found._replace(scores=found.scores.clamp(min=0).logit())
+        return found
 
 
 class Output(NamedTuple):
@@ -73,6 +91,7 @@ class Network(nn.Module):
         self.classes = model.classes
         self.softmax_width = model.classes + model.unused_classes + 1
         self.has_masks = model.network.mask_layout is not None
+        self.soft_nms = model.soft_nms
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
         """Take these tensors without copying them; none is ever written to."""
@@ -80,6 +99,8 @@ class Network(nn.Module):
 
     def forward(self, images: Tensor, request: Request, limit: int, ops: Ops) -> Output:
         """At most `limit` detections in each image."""
+        if self.soft_nms is not None:
+            request = request.with_soft_nms(self.soft_nms)
         return self.decode(self.heads(images, request.sizes), request, limit, ops)
 
     def heads(self, images: Tensor, sizes: Tensor | None = None) -> Any:

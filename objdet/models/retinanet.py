@@ -1,8 +1,9 @@
 """RetinaNet (Lin et al., 2017, "Focal Loss for Dense Object Detection")."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from objdet import specs
 from objdet.models.base import Network, Output, Request, max_of
@@ -17,12 +18,24 @@ from objdet.ops.anchors import AnchorGrid, Grid
 
 
 class BodyMaps(NamedTuple):
-    levels: list[Tensor]
+    box_inputs: list[Tensor]
     logits: list[Tensor]
 
 
+def _tower(spec: specs.RetinaNet, norm: specs.Norm | None) -> nn.Module:
+    """One stack of convolutions, or a list of one for each level."""
+    count = len(spec.anchors.strides) if spec.towers_per_level else 1
+    stacks = [conv_stack(spec.neck.channels, spec.tower, norm) for _ in range(count)]
+    return nn.ModuleList(stacks) if spec.towers_per_level else stacks[0]
+
+
+def _on_each_level(tower: nn.Module, levels: list[Tensor]) -> Iterator[Tensor]:
+    for index, level in enumerate(levels):
+        yield (tower[index] if isinstance(tower, nn.ModuleList) else tower)(level)
+
+
 class Body(Stage):
-    """The backbone, the neck and the class branch of the head."""
+    """The backbone, the neck, the class branch, and a box tower that must see whole maps."""
 
     named_outputs = BodyMaps
 
@@ -30,14 +43,15 @@ class Body(Stage):
         super().__init__()
         self.backbone = build_backbone(spec.backbone, spec.neck.first_stage)
         self.neck = FPN(spec.neck, self.backbone.channels)
-        self.tower = conv_stack(spec.neck.channels, spec.tower)
+        self.tower = _tower(spec, spec.class_norm)
+        self.box_tower = nn.Identity() if spec.defers_box_tower else _tower(spec, spec.box_norm)
         width = (spec.neck.channels, *spec.tower)[-1]
         self.classifier = Conv(width, per_cell * classes, 3).per_class(per_cell)
 
     def forward(self, images: Tensor) -> BodyMaps:
         levels = self.neck(self.backbone(nchw(images)))
-        logits = [nhwc(self.classifier(self.tower(level))) for level in levels]
-        return BodyMaps([nhwc(level) for level in levels], logits)
+        logits = [nhwc(self.classifier(x)) for x in _on_each_level(self.tower, levels)]
+        return BodyMaps([nhwc(x) for x in _on_each_level(self.box_tower, levels)], logits)
 
 
 class RetinaHeads(NamedTuple):
@@ -56,18 +70,18 @@ class RetinaNet(Network):
         self.body = Body(spec, per_cell, self.classes)
         widths = (spec.neck.channels, *spec.tower)
         output = Conv(widths[-1], per_cell * 4, 3, precise=True)
-        self.deltas = Tower(list(conv_stack(widths[0], spec.tower)), output, 4)
+        deferred = spec.tower if spec.defers_box_tower else ()
+        self.deltas = Tower(list(conv_stack(widths[0], deferred)), output, 4)
         self.decoder = DenseDecoder(spec.coder, spec.top_k)
 
     def heads(self, images: Tensor, sizes: Tensor | None = None) -> RetinaHeads:
         maps = self.body(images)
-        grid = self.anchors(images, maps.levels)
+        grid = self.anchors(images, maps.logits)
         logits = [by_anchor([level], self.classes) for level in maps.logits]
-        return RetinaHeads(grid, logits, self.deltas.defer(maps.levels, grid))
+        return RetinaHeads(grid, logits, self.deltas.defer(maps.box_inputs, grid))
 
     def decode(self, heads: RetinaHeads, request: Request, limit: int, ops: Ops) -> Output:
-        # A sigmoid keeps the order, so only the survivors need one.
-        request = request._replace(min_scores=request.min_scores.logit())
+        request = request.for_logits()
         found, deltas = self.decoder(heads.logits, heads.deltas, heads.grid, request, limit, ops)
         largest = max_of(*heads.logits, deltas.abs())
         return Output(largest, found.boxes, found.scores.sigmoid(), found.classes)

@@ -16,15 +16,21 @@ class FPN(nn.Module):
     def __init__(self, spec: specs.FPN, channels: Sequence[int]) -> None:
         super().__init__()
         self.spec = spec
-        width = spec.channels
+        width, norm = spec.channels, spec.norm
+        lateral_norm = norm if spec.lateral_norm else None
+        extra_norm = norm if spec.extra_norm else None
         activation: Activation = "relu" if spec.output_relu else "none"
-        self.laterals = nn.ModuleList(Conv(inputs, width, 1) for inputs in channels)
-        self.outputs = nn.ModuleList(Conv(width, width, 3, activation) for _ in channels)
+        self.laterals = nn.ModuleList(
+            Conv(inputs, width, 1, norm=lateral_norm) for inputs in channels
+        )
+        self.outputs = nn.ModuleList(Conv(width, width, 3, activation, norm=norm) for _ in channels)
         self.extras = nn.ModuleList()
         if spec.extra_from != "subsample":
             inputs = channels[-1] if spec.extra_from == "backbone" else width
             for index in range(spec.extra_levels):
-                self.extras.append(Conv(width if index else inputs, width, 3, stride=2))
+                self.extras.append(
+                    Conv(width if index else inputs, width, 3, stride=2, norm=extra_norm)
+                )
 
     def forward(self, stages: list[Tensor]) -> list[Tensor]:
         top = merged = self.laterals[-1](stages[-1])

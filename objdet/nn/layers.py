@@ -8,19 +8,23 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from objdet.errors import ObjdetError
 from objdet.ops.activations import Activation, add_and_activate
 from objdet.ops.sampling import deformed_patches
+from objdet.specs.layers import Norm, is_folded
 
 
 class ClassRows(NamedTuple):
     """Says that a layer's outputs are `groups` x classes x `fields`.
 
-    With `background`, each group ends in the unused classes and a background row.
+    With `background`, each group ends in the unused classes and a background row. With `unused`,
+    it ends in those classes alone.
     """
 
     groups: int = 1
     fields: int = 1
     background: bool = False
+    unused: bool = False
 
 
 class Layer(nn.Module):
@@ -41,9 +45,11 @@ class Layer(nn.Module):
         """Rearrange tensors of the `original_shape`, which torch's own layer would hold."""
         return weight, bias
 
-    def per_class(self, groups: int = 1, fields: int = 1, background: bool = False) -> Self:
+    def per_class(
+        self, groups: int = 1, fields: int = 1, background: bool = False, unused: bool = False
+    ) -> Self:
         """Mark the outputs as `ClassRows`, so that a converter can move and drop classes."""
-        self.class_rows = ClassRows(groups, fields, background)
+        self.class_rows = ClassRows(groups, fields, background, unused)
         return self
 
 
@@ -89,8 +95,32 @@ class MapLinear(Linear):
         return weight.unflatten(1, (self.channels, -1)).transpose(1, 2).flatten(1), bias
 
 
+class MapNorm(Layer):
+    """A GroupNorm or a LayerNorm on NCHW maps, with the sum and the activation that follow it."""
+
+    def __init__(self, channels: int, spec: Norm, activation: Activation) -> None:
+        super().__init__(channels)
+        if spec.kind == "group" and channels % spec.groups:
+            raise ObjdetError(f"GroupNorm's {spec.groups} groups do not divide {channels} channels")
+        self.spec, self.activation = spec, activation
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        arguments = self.weight, self.bias, self.spec.eps
+        if self.spec.kind == "group":
+            if x.is_cpu and x.dtype == torch.float32:
+                x = x.contiguous()  # With the channels last, its sums lose three digits.
+            # F.group_norm would refuse a group of a single value.
+            x = nchw(nhwc(torch.group_norm(x, self.spec.groups, *arguments)).contiguous())
+        else:
+            x = nchw(F.layer_norm(nhwc(x), self.original_shape, *arguments))
+        return add_and_activate(x, residual, self.activation)
+
+
 class Conv(Affine):
-    """By default, padding keeps the size."""
+    """By default, padding keeps the size.
+
+    A `norm` that cannot be folded is a layer of its own, which takes over the sum and activation.
+    """
 
     def __init__(
         self,
@@ -104,11 +134,20 @@ class Conv(Affine):
         dilation: int = 1,
         groups: int = 1,
         precise: bool = False,
+        norm: Norm | None = None,
     ) -> None:
         shape = outputs, inputs // groups, kernel, kernel
-        super().__init__(*shape, activation=activation, precise=precise)
+        own = MapNorm(outputs, norm, activation) if norm and not is_folded(norm) else None
+        super().__init__(*shape, activation="none" if own else activation, precise=precise)
+        self.norm = own
         self.stride, self.dilation, self.groups = stride, dilation, groups
         self.padding = dilation * (kernel // 2) if padding is None else padding
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        if self.norm is None:
+            return super().forward(x, residual)
+        normalised: Tensor = self.norm(super().forward(x), residual)
+        return normalised
 
     def apply_weight(self, x: Tensor, bias: Tensor | None) -> Tensor:
         return F.conv2d(x, self.weight, bias, self.stride, self.padding, self.dilation, self.groups)
@@ -129,9 +168,17 @@ class DeformConv(Conv):
     """A deformable 3 x 3 convolution and ReLU. A runtime may replace `sample` by its kernel."""
 
     def __init__(
-        self, channels: int, stride: int, groups: int, offset_groups: int, modulated: bool
+        self,
+        channels: int,
+        stride: int,
+        groups: int,
+        offset_groups: int,
+        modulated: bool,
+        norm: Norm | None = None,
     ) -> None:
-        super().__init__(channels, channels, 3, "relu", stride=3, padding=0, groups=groups)
+        super().__init__(
+            channels, channels, 3, "relu", stride=3, padding=0, groups=groups, norm=norm
+        )
         self.offset_groups = offset_groups
         self.offsets = Conv(channels, offset_groups * (27 if modulated else 18), 3, stride=stride)
         self.sample: Callable[[Tensor, Tensor, int, int], Tensor] = deformed_patches
@@ -142,11 +189,12 @@ class DeformConv(Conv):
 
 
 class LayerNorm(Layer):
-    def __init__(self, width: int) -> None:
-        super().__init__(width, precise=True)
+    def __init__(self, width: int, eps: float = 1e-5, precise: bool = True) -> None:
+        super().__init__(width, precise=precise)
+        self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.layer_norm(x, self.original_shape, self.weight, self.bias)
+        return F.layer_norm(x, self.original_shape, self.weight, self.bias, self.eps)
 
 
 class BatchNorm(NamedTuple):
@@ -167,9 +215,10 @@ class BatchNorm(NamedTuple):
         return weight * gain[:, None, None, None], bias * gain + (self.bias - self.mean * gain)
 
 
-def conv_stack(inputs: int, widths: Sequence[int]) -> nn.Sequential:
+def conv_stack(inputs: int, widths: Sequence[int], norm: Norm | None = None) -> nn.Sequential:
     """3 x 3 convolutions, each with its ReLU."""
-    return nn.Sequential(*(Conv(*pair, 3, "relu") for pair in pairwise([inputs, *widths])))
+    pairs = pairwise([inputs, *widths])
+    return nn.Sequential(*(Conv(*pair, 3, "relu", norm=norm) for pair in pairs))
 
 
 def magnitude(x: Tensor) -> float:

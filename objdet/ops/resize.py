@@ -1,7 +1,8 @@
 """Resizing exactly as each origin does. Images are [height, width, 3] tensors."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -79,9 +80,10 @@ def bordered_size(spec: Preprocess, size: Size) -> Size:
     """What the network takes for the image's size. It may be symbolic, for an export."""
     if (border := spec.border) is None:
         return size
-    sides = list(map(torch.sym_max, size, (border.height, border.width)))
+    larger: Callable[..., Any] = torch.sym_max
+    sides = list(map(larger, size, (border.height, border.width)))
     if border.square:
-        sides = [torch.sym_max(*sides)] * 2
+        sides = [larger(*sides)] * 2
     height, width = ((side + border.multiple - 1) // border.multiple for side in sides)
     return height * border.multiple, width * border.multiple
 

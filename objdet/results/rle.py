@@ -55,17 +55,33 @@ def from_grid(
     values *= (position - cell).astype(np.float32)[:, None]
     values += padded.take(cell, axis=0)
 
-    values = values.ravel()
+    column, row = find_crossings(values, threshold)
+    return from_crossings(column + left, row * step_y + origin_y, top, bottom, height)
+
+
+def find_crossings(
+    values: NDArray[np.float32], threshold: float
+) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+    """The columns and fractional rows at which [columns, rows] values pass `threshold`.
+
+    Each column must start and end below it.
+    """
+    rows, values = values.shape[1], values.ravel()
     inside = values >= threshold
     (crossings,) = (inside[1:] != inside[:-1]).nonzero()
     before, after = values[crossings], values[1:][crossings]
-    column, row = np.divmod(crossings, rows + 2)
-    fraction = np.fmax((threshold - before) / (after - before), 0)  # fmax drops a NaN.
-    y = (row + fraction) * step_y + origin_y
+    column, row = np.divmod(crossings, rows)
+    return column, row + np.fmax((threshold - before) / (after - before), 0)  # fmax drops a NaN.
+
+
+def from_crossings(
+    column: NDArray[np.int64], y: NDArray[np.float64], top: int, bottom: int, height: int
+) -> Edges:
+    """From where runs start and stop, in turn, with pixels' centres at whole `y`."""
     # A pixel exactly on a crossing is inside, whether the run starts or stops there.
     y[1::2] = np.nextafter(y[1::2], math.inf)
     y = np.minimum(np.maximum(np.ceil(y), top), bottom)
-    return _tidy((column + left) * height + y.astype(np.int64))
+    return _tidy(column * height + y.astype(np.int64))
 
 
 def from_array(pixels: NDArray[np.bool_]) -> Edges:

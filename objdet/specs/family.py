@@ -13,7 +13,7 @@ T = TypeVar("T")
 class MaskLayout(NamedTuple):
     """What a network's mask grids span, and the value from which a pixel is in the mask."""
 
-    spans: Literal["image", "box", "whole_pixel_box", "padded_image"]
+    spans: Literal["image", "box", "whole_pixel_box", "padded_image", "bordered_image"]
     threshold: float = 0.5
 
 

@@ -1,14 +1,15 @@
 """A whole model."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from objdet.specs.base import Fraction, Spec
 from objdet.specs.one_stage import SSD, RetinaNet, Yolact, YoloV2
 from objdet.specs.preprocess import Preprocess
 from objdet.specs.queries import Detr, Transformers
 from objdet.specs.rcnn import RCNN
+from objdet.specs.rtmdet import RTMDet
 from objdet.specs.yolo import Yolo
 
 
@@ -27,17 +28,29 @@ class Thresholds(Spec):
     validation: bool = False
 
 
+class SoftNms(Spec):
+    """NMS that lowers the scores of a kept box's rivals, and drops those below `min_score`.
+
+    A score is multiplied by exp(-IoU^2 / `sigma`) if `gaussian`. Otherwise, from the IoU threshold
+    on, it is by 1 - IoU if `linear`, and by 0 if `naive`.
+    """
+
+    method: Literal["linear", "gaussian", "naive"] = "linear"
+    sigma: PositiveFloat = 0.5
+    min_score: Fraction = 0.001
+
+
 class ModelSpec(Spec):
     """Everything about a model but its tensors and class names.
 
     `classes` excludes the background. `unused_classes` counts trained outputs that are never
     reported, but which a softmax still needs. `evaluation` holds the published evaluation settings
     where they are not `thresholds` at its `eval_min_score`. `drop_empty` removes boxes with a zero
-    side after mapping back. `norm_eps` serves when BatchNorm is folded.
+    side after mapping back. `norm_eps` serves when a BatchNorm that has no spec is folded.
     """
 
     network: Annotated[
-        RCNN | RetinaNet | SSD | Yolact | YoloV2 | Yolo | Detr | Transformers,
+        RCNN | RetinaNet | RTMDet | SSD | Yolact | YoloV2 | Yolo | Detr | Transformers,
         Field(discriminator="family"),
     ]
     preprocess: Preprocess
@@ -47,6 +60,7 @@ class ModelSpec(Spec):
     evaluation: Thresholds | None = None
     drop_empty: bool = False
     norm_eps: float = 1e-5
+    soft_nms: SoftNms | None = None
 
     @property
     def default_thresholds(self) -> Thresholds:
@@ -58,4 +72,7 @@ class ModelSpec(Spec):
     @property
     def evaluation_thresholds(self) -> Thresholds:
         defaults = self.default_thresholds
-        return self.evaluation or defaults.replace(min_score=defaults.eval_min_score)
+        lowest = defaults.eval_min_score
+        if self.soft_nms is not None:  # Its origin applies the threshold before it, and not after.
+            lowest = min(lowest, self.soft_nms.min_score)
+        return self.evaluation or defaults.replace(min_score=lowest)

@@ -7,12 +7,17 @@ from pydantic import PositiveInt
 from objdet.errors import ObjdetError
 from objdet.specs.backbones import Darknet19, ResNet, SsdVgg, StagedBackbone
 from objdet.specs.family import Family, MaskLayout
+from objdet.specs.layers import Norm, is_folded
 from objdet.specs.parts import FPN, Anchors, BoxCoder
 from objdet.specs.preprocess import Preprocess, Stretch
 
 
 class RetinaNet(Family):
-    """`top_k` caps the (anchor, class) pairs of each level."""
+    """`top_k` caps the (anchor, class) pairs of each level.
+
+    A tower's norm follows each of its convolutions. With `towers_per_level`, each level has its own
+    towers, as a BatchNorm that keeps statistics for each leaves them.
+    """
 
     family: Literal["retinanet"] = "retinanet"
     backbone: StagedBackbone = ResNet()
@@ -21,10 +26,18 @@ class RetinaNet(Family):
     tower: tuple[PositiveInt, ...] = (256, 256, 256, 256)
     coder: BoxCoder = BoxCoder()
     top_k: PositiveInt = 1000
+    class_norm: Norm | None = None
+    box_norm: Norm | None = None
+    towers_per_level: bool = False
 
     @property
     def name(self) -> str:
         return "RetinaNet"
+
+    @property
+    def defers_box_tower(self) -> bool:
+        """Whether it is one chain of plain convolutions, which can run at a few cells alone."""
+        return is_folded(self.box_norm) and not self.towers_per_level
 
 
 class SSD(Family):

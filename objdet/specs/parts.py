@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from objdet.specs.base import Spec
+from objdet.specs.layers import Norm
 
 
 class FPN(Spec):
@@ -13,6 +14,7 @@ class FPN(Spec):
 
     `extra_levels` coarser ones follow, either by `subsample` or by strided convolutions that start
     from the last `backbone` stage, `lateral` or `output`. `extra_relu` puts a ReLU between those.
+    `norm` follows the output convolutions and, as the flags say, the lateral and the extra ones.
     """
 
     first_stage: Annotated[int, Field(ge=0, le=3)] = 0
@@ -23,6 +25,9 @@ class FPN(Spec):
     extra_levels: NonNegativeInt = 1
     extra_from: Literal["subsample", "backbone", "lateral", "output"] = "subsample"
     extra_relu: bool = False
+    norm: Norm | None = None
+    lateral_norm: bool = True
+    extra_norm: bool = True
 
 
 class Anchors(Spec):

@@ -1,12 +1,13 @@
 """The two-stage family."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from objdet.specs.backbones import ResNet, StagedBackbone
 from objdet.specs.base import Fraction, Spec
 from objdet.specs.family import Family, MaskLayout
+from objdet.specs.layers import Norm
 from objdet.specs.parts import FPN, Anchors, BoxCoder
 
 
@@ -39,7 +40,10 @@ class RPN(Spec):
 
 
 class BoxHead(Spec):
-    """R-CNN's second stage. Its classifier has a background logit under either `activation`."""
+    """R-CNN's second stage. Its classifier has a background logit under either `activation`.
+
+    `norm` follows each of the `convs`, here and in the mask head.
+    """
 
     pooler: Pooler = Pooler()
     convs: tuple[PositiveInt, ...] = ()
@@ -47,6 +51,7 @@ class BoxHead(Spec):
     coder: BoxCoder = BoxCoder(scale=(0.1, 0.1, 0.2, 0.2))
     class_agnostic: bool = False
     activation: Literal["softmax", "sigmoid"] = "softmax"
+    norm: Norm | None = None
 
 
 class MaskHead(Spec):
@@ -58,6 +63,23 @@ class MaskHead(Spec):
     class_agnostic: bool = False
     threshold: Fraction = 0.5
     whole_pixels: bool = False
+    norm: Norm | None = None
+
+
+class CascadeStage(Spec):
+    box_head: BoxHead
+    mask_head: MaskHead | None = None
+
+
+class Cascade(Spec):
+    """The stages before an R-CNN's own heads, each of which hands its boxes to the next.
+
+    Scores come from the `mean` of all stages' logits, or of their scores. Masks are the mean of all
+    mask heads' probabilities, for the final boxes.
+    """
+
+    earlier: tuple[CascadeStage, ...]
+    mean: Literal["logits", "scores"]
 
 
 class RCNN(Family):
@@ -67,9 +89,25 @@ class RCNN(Family):
     rpn: RPN
     box_head: BoxHead = BoxHead()
     mask_head: MaskHead | None = None
+    cascade: Cascade | None = None
+
+    @model_validator(mode="after")
+    def _masks_can_be_averaged(self) -> Self:
+        side = self.mask_head and self.mask_head.pooler.size
+        if any(stage.mask_head and stage.mask_head.pooler.size != side for stage in self.stages):
+            raise ValueError("the stages' masks must have one size")
+        return self
+
+    @property
+    def stages(self) -> tuple[CascadeStage, ...]:
+        """The RoI heads in the order they run."""
+        last = CascadeStage(box_head=self.box_head, mask_head=self.mask_head)
+        return (*self.cascade.earlier, last) if self.cascade else (last,)
 
     @property
     def name(self) -> str:
+        if self.cascade:
+            return "Cascade Mask R-CNN" if self.mask_head else "Cascade R-CNN"
         return "Mask R-CNN" if self.mask_head else "Faster R-CNN"
 
     @property

@@ -4,9 +4,8 @@ import json
 from functools import cache
 
 import torch
-import yaml
 
-from objdet.checkpoints.origins.mmdetection.config import parse_config
+from testkit.reference.configs import case_config
 from testkit.reference.seeded import seeded_state_dict
 from testkit.seeded_models import REFERENCE
 
@@ -44,34 +43,13 @@ def narrow_tensors(case):
     return tensors
 
 
-def changed(config, changes):
-    """`config` with values set by dotted path, in which a number indexes a list."""
-    for path, value in changes.items():
-        *parents, last = (int(key) if key.isdigit() else key for key in path.split("."))
-        group = config
-        for key in parents:
-            group = group[key] if isinstance(key, int) else group.setdefault(key, {})
-        group[last] = json.loads(json.dumps(value))
-    return config
-
-
-@cache
-def _detectron2_json():
-    return json.dumps(yaml.safe_load((CASES / DETECTRON2 / "config.yaml").read_text()))
-
-
-@cache
-def _mmdetection_json():
-    return json.dumps(parse_config((CASES / MMDETECTION / "config.txt").read_text(), "config"))
-
-
 def detectron2_config(changes=()):
     # JSON is YAML too, and far quicker to write.
-    return json.dumps(changed(json.loads(_detectron2_json()), dict(changes)))
+    return json.dumps(case_config(DETECTRON2, changes))
 
 
 def mmdetection_settings(changes=()):
-    return changed(json.loads(_mmdetection_json()), dict(changes))
+    return case_config(MMDETECTION, changes)
 
 
 def as_python(config):

@@ -5,13 +5,16 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
+from objdet import CheckpointError
 from objdet.checkpoints.agreement import require_agreement
 from objdet.checkpoints.containers.reading import Checkpoint
 from objdet.checkpoints.origins import ORIGINS, mmdetection
 from objdet.checkpoints.recipe import Hints, Recipe, Sources, zoo_recipe, zoo_spec
 from objdet.zoo.manifest import find_model
+from testkit.parity import assert_faithful
 from testkit.reference.agreement import Agreement
 from testkit.reference.seeded import seeded_state_dict
 from testkit.seeded_models import PHOTOS, recording
@@ -41,6 +44,13 @@ def from_python(config, tensors=None):
     text = config if isinstance(config, str) else as_python(config)
     checkpoint = Checkpoint(Path("epoch_1.pth"), tensors or {}, {"meta": {"cfg": text}})
     return mmdetection.read(checkpoint, Hints()).spec
+
+
+def assert_refused(config, key):
+    """For an MMDetection config, with the dotted path of the setting at fault."""
+    with pytest.raises(CheckpointError, match="is not supported") as caught:
+        from_python(config)
+    assert str(caught.value).replace("[", ".").replace("]", "").startswith(f"{key} = ")
 
 
 STOCK_DETECTRON2 = {
@@ -97,6 +107,18 @@ def assert_agrees(model, expected, photo=PHOTO):
     assert agreement.holds, agreement
     assert agreement.matched == agreement.due >= 3, agreement
     assert np.median(agreement.box_errors) < 0.01, agreement
+
+
+def assert_finds(model, photos_and_rows):
+    """Every one of a plain network's detections above 0.3, and no other."""
+    pairs = [
+        ([row for row in rows if row["score"] > 0.3], model.predict(photo, min_score=0.3))
+        for photo, rows in photos_and_rows
+    ]
+    agreement = assert_faithful(pairs, 0.3)
+    assert agreement.matched == agreement.due >= 8, agreement
+    assert max(agreement.box_errors) < 0.05
+    assert min(agreement.mask_ious, default=1) > 0.99
 
 
 def assert_as_recorded(model, case, photos=(PHOTO,)):

@@ -52,6 +52,9 @@ def launch_each_kernel():
         KERNELS.decode(*cases.decoding(name))
     for fast in (False, True):
         KERNELS.nms(cases.crowd(0), threshold, 100, fast)
+    for method in ("linear", "gaussian"):
+        crowd = cases.crowd(0)
+        KERNELS.soft_nms(crowd, crowd.scores, threshold, specs.SoftNms(method=method), 100)
     maps, boxes = cases.pooling(channels=256)
     for dtype, sampling_ratio in [(torch.float16, 0), (torch.bfloat16, 2)]:
         pooler = specs.Pooler(sampling_ratio=sampling_ratio, aligned=not sampling_ratio)

@@ -82,6 +82,31 @@ def test_nms(device, fast, iou, limit):
         assert actual == expected
 
 
+@pytest.mark.parametrize("method", ["linear", "gaussian", "naive"])
+@pytest.mark.parametrize(("slots", "limit"), [(12, 20), (1100, 8)])
+def test_soft_nms(device, method, slots, limit):
+    found = cases.crowd(1, slots)
+    # Few distinct scores, in no order, so that ties occur within and between tiles.
+    scores = torch.randint(1, 40, found.scores.shape, generator=cases.generator(0)) / 40
+    found = found._replace(
+        scores=scores.where(found.scores > EMPTY, 0), boxes=found.boxes.nan_to_num()
+    )
+    least = torch.tensor([0.0, 0.3, 0.6], device=device)
+    arguments = (
+        cases.on(device, found),
+        least.new_tensor(0.25),
+        limit,
+        specs.SoftNms(method=method),
+        least,
+    )
+    actual, expected = (filled(ops.suppress_softly(*arguments)) for ops in (KERNELS, PLAIN))
+    for (scores, *others), (expected_scores, *expected_others) in zip(
+        actual, expected, strict=True
+    ):
+        assert scores == pytest.approx(expected_scores)
+        assert others == expected_others
+
+
 @pytest.mark.parametrize(("sampling_ratio", "aligned"), [(0, True), (2, False)])
 def test_roi_align(device, sampling_ratio, aligned):
     pooler = specs.Pooler(size=2, sampling_ratio=sampling_ratio, aligned=aligned, finest_size=8)
@@ -142,6 +167,7 @@ def test_every_kernel_compiles_for_every_generation(tmp_path):
         "_read_keys",
         "_decode",
         "_nms",
+        "_soft_nms",
         "_pool",
         "_epilogue",
         "_preprocess",

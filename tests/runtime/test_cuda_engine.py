@@ -24,7 +24,14 @@ from objdet.results import rle
 from objdet.runtime.cuda import graphs
 from objdet.runtime.target import Target
 from testkit.parity import assert_same
-from testkit.seeded_models import FAMILIES, PHOTOS, seeded_parts, settings_of, tiny_parts
+from testkit.seeded_models import (
+    FAMILIES,
+    PHOTOS,
+    seeded_parts,
+    settings_of,
+    tiny_parts,
+    with_roi_heads,
+)
 from testkit.yolo_models import tiny_yolo_parts
 from tests.runtime.fake_cuda import FakeGpu
 
@@ -65,13 +72,13 @@ def small_parts(name):
     network = spec.network
     if network.family != "rcnn":
         return replace(parts, name=name, spec=spec)
-    # The interpreter pools one bin at a time.
-    box_head, mask_head = (
-        head.replace(pooler=head.pooler.replace(size=2))
-        for head in (network.box_head, network.mask_head)
-    )
-    proposals = network.rpn.replace(count=2)
-    network = network.replace(rpn=proposals, box_head=box_head, mask_head=mask_head)
+
+    def with_few_bins(head):
+        """The interpreter pools one at a time."""
+        return head.replace(pooler=head.pooler.replace(size=2))
+
+    network = network.replace(rpn=network.rpn.replace(count=2))
+    network = with_roi_heads(network, with_few_bins, with_few_bins)
     return seeded_parts(name, spec.replace(network=network))
 
 

@@ -28,16 +28,23 @@ from objdet.runtime.target import Target
 from objdet.zoo.manifest import find_model
 from testkit.photo_sizes import photo_sizes
 from testkit.reference.yolo_file import case_entries, save_pickled
+from testkit.seeded_models import COMPOSITE, composite_spec
 from tests.runtime.fake_cuda import SYNCS, FakeGpu, tensors_in
 
 META = torch.device("meta")
 # Operations that compute something, in one forward.
 BUDGETS = {
+    COMPOSITE: 480,
+    "cascade_mask_rcnn_resnet50_mmdet": 365,
     "detr_resnet50": 480,
     "mask_rcnn_resnet50_dcn_mmdet": 350,
     "mask_rcnn_resnet50_detectron2": 310,
     "mask_rcnn_resnet50_v2_torchvision": 325,
+    "mask_rcnn_swin_tiny_mmdet": 560,
     "retinanet_resnet50_mmdet": 320,
+    "retinanet_resnet50_v2_torchvision": 430,
+    "rtmdet_ins_small_mmdet": 385,
+    "rtmdet_large_mmdet": 415,
     "ssd300_vgg16_mmdet": 185,
     "yolact_darknet53": 295,
     "yolact_plus_resnet101": 430,
@@ -77,11 +84,15 @@ class Trace(TorchDispatchMode):
         return launch
 
 
+def spec_of(name, folder):
+    if name.startswith("ultralytics"):
+        return resolve(save_pickled(case_entries(name), folder / "best.pt")).spec
+    return composite_spec() if name == COMPOSITE else find_model(name).spec
+
+
 @pytest.mark.parametrize("name", BUDGETS)
 def test_a_forward_stays_on_the_device_and_within_its_budget(name, monkeypatch, tmp_path):
-    is_file = name.startswith("ultralytics")
-    path = save_pickled(case_entries(name), tmp_path / "best.pt") if is_file else None
-    spec, trace = (resolve(path) if path else find_model(name)).spec, Trace()
+    spec, trace = spec_of(name, tmp_path), Trace()
     monkeypatch.setattr(KernelInterface, "__getitem__", lambda kernel, _: trace.launcher(kernel))
     network = build_network(spec).to(META)
     for layer in network.modules():

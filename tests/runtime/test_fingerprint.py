@@ -9,7 +9,7 @@ import pytest
 import objdet
 from objdet import ObjdetError, score_folder, specs
 from objdet.runtime.fingerprint import fingerprint
-from testkit.seeded_models import FAMILIES, tiny_detector, tiny_parts
+from testkit.seeded_models import FIRST_RELEASE_FAMILIES, tiny_detector, tiny_parts
 from tests.folders import SAMPLES
 
 # Written by objdet 0.1.0, with transformers 5.27.1 and these options. Never regenerate it.
@@ -56,7 +56,7 @@ def test_specs_that_differ_only_in_their_class_have_other_fingerprints():
     assert len({fingerprint(replace(parts, spec=variant)) for variant in variants}) == 6
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", FIRST_RELEASE_FAMILIES)
 def test_a_run_of_the_first_release_resumes(sample, name):
     assert_resumes(tiny_detector(name), sample, name)
 

@@ -27,6 +27,10 @@ class Section:
     def __contains__(self, key: str) -> bool:
         return self._values.get(key) is not None
 
+    def is_none(self, key: str) -> bool:
+        """Whether it is there as None, for a setting where that is not its default."""
+        return key in self._values and key not in self
+
     def name(self, key: object) -> str:
         return f"{self._path}.{key}" if self._path else str(key)
 
@@ -74,6 +78,17 @@ class Section:
             values = self.get(key, unchanged, {} if optional else _REQUIRED)
             self._children[key] = Section(values, self.name(key), self)
         return self._children[key]
+
+    def sections(self, key: str, count: int) -> list["Section"]:
+        """A list of `count` groups of settings, or one group that serves as each."""
+        if not is_list(values := self.get(key, unchanged)):
+            return [self.section(key)] * count
+        if len(values) != count:
+            self.refuse(key, f"it must be one group of settings, or a list of {count}")
+        names = [f"{key}[{index}]" for index in range(count)]
+        for name, group in zip(names, values, strict=True):
+            self._children.setdefault(name, Section(group, self.name(name), self))
+        return [self._children[name] for name in names]
 
     def refuse(self, key: str, reason: str, default: Any = None) -> NoReturn:
         raise CheckpointError(f"{self._quote(key, default)} is not supported: {reason}")

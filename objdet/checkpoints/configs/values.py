@@ -54,6 +54,11 @@ def pixels(value: Any) -> int:
     return _within(value, 1, LARGEST_SIDE)
 
 
+def level(value: Any) -> int:
+    """One channel of a pixel."""
+    return _within(value, 0, 255)
+
+
 def _within(value: Any, least: int, most: int) -> int:
     return options.whole_number("it", integer(value), least, most)
 

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from objdet import specs
 from objdet.models.base import Floats, Network, Output, Request, max_of
-from objdet.models.rcnn.roi_heads import RoIHeads
+from objdet.models.rcnn.cascade import CascadeRoIHeads
+from objdet.models.rcnn.roi_heads import RoIHeads, Surroundings
 from objdet.models.rcnn.rpn import RPN, RpnHeads
 from objdet.nn.backbones import build_backbone
 from objdet.nn.fpn import FPN
@@ -42,7 +43,11 @@ class RCNN(Network):
         self.body = Body(spec)
         self.rpn = RPN(spec.rpn, spec.neck.channels)
         finest_stride = self.body.backbone.strides[0]
-        self.roi_heads = RoIHeads(spec, finest_stride, self.classes, self.softmax_width)
+        around = Surroundings(spec.neck.channels, finest_stride, self.classes, self.softmax_width)
+        last = spec.stages[-1]
+        self.roi_heads = (
+            CascadeRoIHeads(spec.cascade, last, around) if spec.cascade else RoIHeads(last, around)
+        )
 
     def heads(self, images: Tensor, sizes: Tensor | None = None) -> RcnnHeads:
         levels = self.body(images)

@@ -21,14 +21,28 @@ from objdet.results import Mask
 _MASKS_AT_ONCE = 50
 
 
-class BoxHead(Stage):
-    """From [regions, side, side, channels] pooled features to class logits and deltas."""
+class Surroundings(NamedTuple):
+    """What RoI heads must fit: the pyramid that they read, and the model's classes."""
 
-    def __init__(self, spec: specs.BoxHead, inputs: int, classes: int, softmax_width: int) -> None:
+    channels: int
+    finest_stride: int
+    classes: int
+    softmax_width: int
+
+
+class BoxHead(Stage):
+    """From [regions, side, side, channels] pooled features to class logits and deltas.
+
+    With `every_class`, the classes that are never reported keep their deltas too.
+    """
+
+    def __init__(self, spec: specs.BoxHead, around: Surroundings, every_class: bool) -> None:
         super().__init__()
-        side, widths = spec.pooler.size, spec.linears
+        side, widths, inputs = spec.pooler.size, spec.linears, around.channels
+        softmax_width = around.softmax_width
+        classes = softmax_width - 1 if every_class else around.classes
         self.input_shapes = [(-1, side, side, inputs)]
-        self.convs = conv_stack(inputs, spec.convs)
+        self.convs = conv_stack(inputs, spec.convs, spec.norm)
         self.linears = nn.Sequential(
             MapLinear((inputs, *spec.convs)[-1], side, widths[0]),
             *(Linear(*pair, "relu") for pair in pairwise(widths)),
@@ -36,7 +50,7 @@ class BoxHead(Stage):
         self.classifier = Linear(widths[-1], softmax_width, precise=True).per_class(background=True)
         self.deltas = Linear(widths[-1], 4 if spec.class_agnostic else 4 * classes, precise=True)
         if not spec.class_agnostic:
-            self.deltas.per_class(fields=4)
+            self.deltas.per_class(fields=4, unused=every_class)
 
     def forward(self, pooled: Tensor) -> tuple[Tensor, Tensor]:
         x = self.linears(nhwc(self.convs(nchw(pooled))).flatten(1))
@@ -49,7 +63,7 @@ class MaskHead(Stage):
     def __init__(self, spec: specs.MaskHead, inputs: int) -> None:
         super().__init__()
         self.input_shapes = [(-1, spec.pooler.size, spec.pooler.size, inputs)]
-        self.convs = conv_stack(inputs, spec.convs)
+        self.convs = conv_stack(inputs, spec.convs, spec.norm)
         self.upsample = Deconv((inputs, *spec.convs)[-1], spec.upsample_channels)
 
     def forward(self, pooled: Tensor) -> tuple[Tensor]:
@@ -63,20 +77,29 @@ class BoxPredictions(NamedTuple):
     deltas: Tensor
 
 
+class ScoredRegions(NamedTuple):
+    """`scores` is [batch, regions, softmax width]. `activations` show an overflow."""
+
+    regions: Candidates
+    scores: Tensor
+    deltas: Tensor
+    activations: list[Tensor]
+
+
 class RoIHeads(nn.Module):
     """Levels are NHWC maps, and boxes [batch, regions, 4] of x1, y1, x2, y2 in input pixels."""
 
     def __init__(
-        self, spec: specs.RCNN, finest_stride: int, classes: int, softmax_width: int
+        self, spec: specs.CascadeStage, around: Surroundings, every_class: bool = False
     ) -> None:
         super().__init__()
         self.box_spec, self.mask_spec = spec.box_head, spec.mask_head
-        self.finest_stride, self.classes = finest_stride, classes
-        self.box_head = BoxHead(spec.box_head, spec.neck.channels, classes, softmax_width)
+        self.finest_stride, self.classes = around.finest_stride, around.classes
+        self.box_head = BoxHead(spec.box_head, around, every_class)
         if (head := spec.mask_head) is not None:
-            self.mask_head = MaskHead(head, spec.neck.channels)
+            self.mask_head = MaskHead(head, around.channels)
             self.mask_logits = Conv(
-                head.upsample_channels, 1 if head.class_agnostic else classes, 1
+                head.upsample_channels, 1 if head.class_agnostic else self.classes, 1
             )
             self.mask_logits.fusable = False
             if not head.class_agnostic:
@@ -91,20 +114,28 @@ class RoIHeads(nn.Module):
         ops: Ops,
     ) -> Output:
         spec = self.box_spec
-        logits, deltas = self.predict_boxes(levels, proposals.boxes, ops)
-        scores = logits.softmax(-1) if spec.activation == "softmax" else logits.sigmoid()
-        scores = scores[..., : self.classes] * (proposals.scores > EMPTY)[..., None]
+        regions, scores, deltas, activations = self.score(levels, proposals, request.sizes, ops)
+        scores = scores[..., : self.classes] * (regions.scores > EMPTY)[..., None]
         top = ops.select(scores, request.min_scores, scores.shape[1] * self.classes)
         pairs = top.indices if spec.class_agnostic else top.indices * self.classes + top.classes
         deltas = gather_rows(deltas.flatten(1, 2), pairs)
-        found = ops.decode(top, deltas, proposals.boxes, spec.coder, request.sizes)
+        found = ops.decode(top, deltas, regions.boxes, spec.coder, request.sizes)
         found = request.suppress(found, limit, ops)
 
-        activations, masks = [logits, deltas.abs()], None
+        activations, masks = [*activations, deltas.abs()], None
         if self.mask_spec is not None:
-            masks = self._masks(levels, found, ops)
+            masks = self.masks(levels, found, ops)
             activations.append(masks)
         return Output(max_of(*activations), found.boxes, found.scores, found.classes, masks)
+
+    def score(
+        self, levels: Sequence[Tensor], proposals: Candidates, sizes: Tensor, ops: Ops
+    ) -> ScoredRegions:
+        logits, deltas = self.predict_boxes(levels, proposals.boxes, ops)
+        return ScoredRegions(proposals, self.activate(logits), deltas, [logits])
+
+    def activate(self, logits: Tensor) -> Tensor:
+        return logits.softmax(-1) if self.box_spec.activation == "softmax" else logits.sigmoid()
 
     def predict_boxes(self, levels: Sequence[Tensor], boxes: Tensor, ops: Ops) -> BoxPredictions:
         pooled = ops.roi_align(levels, boxes, self.box_spec.pooler, self.finest_stride)
@@ -127,10 +158,13 @@ class RoIHeads(nn.Module):
         logits: Tensor = (pixels @ weight[..., 0]).float() + bias[:, None, None]
         return logits.view(-1, side, side, 2, 2).transpose(2, 3).reshape(-1, 2 * side, 2 * side)
 
-    def _masks(self, levels: Sequence[Tensor], found: Candidates, ops: Ops) -> Tensor:
-        pooled, classes = self.pool_for_masks(levels, found.boxes, ops), found.classes.flatten()
-        side = 2 * pooled.shape[1]
-        if ops.static:
+    def masks(self, levels: Sequence[Tensor], found: Candidates, ops: Ops) -> Tensor:
+        """[batch, slots, side, side] probabilities."""
+        return self.masks_of(self.pool_for_masks(levels, found.boxes, ops), found, ops.static)
+
+    def masks_of(self, pooled: Tensor, found: Candidates, static: bool) -> Tensor:
+        side, classes = 2 * pooled.shape[1], found.classes.flatten()
+        if static:
             masks = self.predict_masks(pooled, classes).sigmoid()
         else:
             masks = found.scores.new_zeros(len(pooled), side, side)

@@ -80,6 +80,7 @@ class RPN(nn.Module):
             min_scores=no_threshold(request.sizes),
             iou_threshold=torch.full_like(request.iou_threshold, self.spec.iou_threshold),
             merge_classes=None,
+            soft_nms=None,
         )
         decoder = DenseDecoder(self.spec.coder, top_k or self.spec.top_k, within_levels=True)
         return decoder(

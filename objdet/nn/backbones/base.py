@@ -1,6 +1,6 @@
 """What every backbone states about its outputs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from torch import Tensor, nn
 
@@ -20,3 +20,12 @@ class Backbone(nn.Module):
 
     def forward(self, images: Tensor) -> list[Tensor]:
         raise NotImplementedError
+
+    def run_stages(self, x: Tensor, stages: Iterable[nn.Module]) -> list[Tensor]:
+        """Each stage reads the last one's map."""
+        outputs = []
+        for index, stage in enumerate(stages):
+            x = stage(x)
+            if index >= self.first_stage:
+                outputs.append(x)
+        return outputs

@@ -57,10 +57,4 @@ class Darknet53(Backbone):
 
     def forward(self, images: Tensor) -> list[Tensor]:
         # The first stage has stride 2, and is never returned.
-        x = self.stages[0](self.stem(images))
-        outputs = []
-        for index, stage in enumerate(self.stages[1:]):
-            x = stage(x)
-            if index >= self.first_stage:
-                outputs.append(x)
-        return outputs
+        return self.run_stages(self.stages[0](self.stem(images)), self.stages[1:])

@@ -8,5 +8,6 @@ from objdet.ops.kernels.boxes import decode
 from objdet.ops.kernels.nms import nms
 from objdet.ops.kernels.roi_align import roi_align
 from objdet.ops.kernels.select import select, select_per_class
+from objdet.ops.kernels.soft_nms import soft_nms
 
-KERNELS = Ops(select, select_per_class, decode, nms, roi_align, static=True)
+KERNELS = Ops(select, select_per_class, decode, nms, roi_align, soft_nms, static=True)

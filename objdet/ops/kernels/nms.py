@@ -22,7 +22,7 @@ def nms(found: Candidates, iou_threshold: Tensor, limit: int, fast: bool = False
 
 
 @triton.jit
-def _load(boxes, classes, slots, present):
+def load_boxes(boxes, classes, slots, present):
     x1 = tl.load(boxes + slots * 4, present, other=0)
     y1 = tl.load(boxes + slots * 4 + 1, present, other=0)
     x2 = tl.load(boxes + slots * 4 + 2, present, other=0)
@@ -31,16 +31,21 @@ def _load(boxes, classes, slots, present):
 
 
 @triton.jit
-def _clashes(rivals, tile, threshold):
-    """[rivals, tile]: whether the two share a class and overlap by more than the threshold."""
+def overlaps_of(rivals, tile):
+    """[rivals, tile]: the IoU of the two, and whether they share a class."""
     ax1, ay1, ax2, ay2, a_class = rivals
     bx1, by1, bx2, by2, b_class = tile
     width = tl.minimum(ax2[:, None], bx2[None, :]) - tl.maximum(ax1[:, None], bx1[None, :])
     height = tl.minimum(ay2[:, None], by2[None, :]) - tl.maximum(ay1[:, None], by1[None, :])
     shared = tl.maximum(width, 0.0) * tl.maximum(height, 0.0)
     areas = ((ax2 - ax1) * (ay2 - ay1))[:, None] + ((bx2 - bx1) * (by2 - by1))[None, :]
-    overlapping = tl.div_rn(shared, areas - shared) > threshold
-    return overlapping & (a_class[:, None] == b_class[None, :])
+    return tl.div_rn(shared, areas - shared), a_class[:, None] == b_class[None, :]
+
+
+@triton.jit
+def _clashes(rivals, tile, threshold):
+    overlaps, same_class = overlaps_of(rivals, tile)
+    return (overlaps > threshold) & same_class
 
 
 @triton.jit
@@ -63,7 +68,7 @@ def _nms(scores, classes, boxes, iou, kept, slots, limit, FAST: tl.constexpr, TI
     while (start < slots) & (count < limit):
         here = start + lanes
         present = tl.load(scores + here, here < slots, other=float("-inf")) > float("-inf")
-        tile = _load(boxes, classes, here, present)
+        tile = load_boxes(boxes, classes, here, present)
 
         alive = present
         earlier = start if FAST else count
@@ -73,7 +78,7 @@ def _nms(scores, classes, boxes, iou, kept, slots, limit, FAST: tl.constexpr, TI
             real = rivals < earlier
             if not FAST:
                 rivals = tl.load(kept + rivals, real, other=0).to(tl.int32)
-            alive &= _unbeaten(_clashes(_load(boxes, classes, rivals, real), tile, threshold))
+            alive &= _unbeaten(_clashes(load_boxes(boxes, classes, rivals, real), tile, threshold))
             first += TILE
 
         within = _clashes(tile, tile, threshold) & (lanes[:, None] < lanes[None, :])

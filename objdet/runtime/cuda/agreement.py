@@ -30,6 +30,14 @@ def same_slots(actual: Tensor, expected: Tensor) -> bool:
     return _same_filled(actual, expected, actual >= 0, expected >= 0)
 
 
+def same_survivors(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
+    """Soft NMS's slots and scores. Two slots of all but equal scores may change places."""
+    (actual_slots, actual_scores), (expected_slots, expected_scores) = actual, expected
+    return same_slots(actual_slots.sort().values, expected_slots.sort().values) and torch.allclose(
+        actual_scores[actual_slots >= 0], expected_scores[expected_slots >= 0], rtol=1e-3
+    )
+
+
 def same_boxes(actual: Candidates, expected: Candidates, min_side: float | None) -> bool:
     """Either may drop a box whose side is all but `min_side`."""
     alike = actual.scores == expected.scores

@@ -12,7 +12,13 @@ from objdet.nn.layers import Conv, DeformConv
 from objdet.ops import Ops, sampling
 from objdet.ops.activations import Activation, add_and_activate
 from objdet.ops.candidates import Candidates, TopK
-from objdet.runtime.cuda.agreement import same_boxes, same_maps, same_slots, same_top_k
+from objdet.runtime.cuda.agreement import (
+    same_boxes,
+    same_maps,
+    same_slots,
+    same_survivors,
+    same_top_k,
+)
 from objdet.specs import BoxCoder
 
 T = TypeVar("T")
@@ -80,6 +86,7 @@ def install_kernels(network: nn.Module, check: SelfCheck) -> Ops:
         decode=decode,
         nms=check.guard("NMS", KERNELS.nms, _PLAIN.nms, same_slots),
         roi_align=check.guard("RoIAlign", KERNELS.roi_align, _PLAIN.roi_align, same_maps),
+        soft_nms=check.guard("soft NMS", KERNELS.soft_nms, _PLAIN.soft_nms, same_survivors),
         static=True,
     )
 

@@ -32,9 +32,17 @@ _LOSSES: dict[type[specs.Family], Callable[[Any, specs.ModelSpec], Loss]] = {
 def check_trainable(spec: specs.ModelSpec) -> None:
     """Raise an `ObjdetError` that names the family, unless it has a loss."""
     family = spec.network
-    if type(family) not in _LOSSES or (
-        isinstance(family, specs.Transformers)
-        and json.loads(family.config).get("model_type") not in MODEL_TYPES
+    if isinstance(getattr(family, "backbone", None), specs.Swin):
+        raise ObjdetError(
+            f"objdet cannot train {family.name} on a Swin backbone; it can on a ResNet"
+        )
+    if (
+        type(family) not in _LOSSES
+        or (isinstance(family, specs.RCNN) and family.cascade)
+        or (
+            isinstance(family, specs.Transformers)
+            and json.loads(family.config).get("model_type") not in MODEL_TYPES
+        )
     ):
         raise ObjdetError(
             f"objdet cannot train {family.name}; it trains DETR, RF-DETR, D-FINE, "

@@ -9,6 +9,7 @@ from objdet.checkpoints.containers.reading import Checkpoint
 from objdet.checkpoints.origins import mmdetection
 from objdet.checkpoints.recipe import Hints
 from objdet.checkpoints.resolve import resolve
+from testkit.reference.configs import changed
 from tests.checkpoints.checkpoint_files import (
     CASES,
     DETECTRON2,
@@ -16,7 +17,6 @@ from tests.checkpoints.checkpoint_files import (
     NARROW_DETECTRON2,
     NARROW_MMDETECTION,
     as_python,
-    changed,
     detectron2_config,
     mmdetection_settings,
     narrow_tensors,

@@ -8,13 +8,13 @@ from objdet import CheckpointError
 from objdet.checkpoints.recipe import zoo_spec
 from objdet.results import coco
 from objdet.specs import Fit, Stretch
+from testkit.reference.configs import changed
 from testkit.seeded_models import PHOTOS
 from tests.checkpoints.checkpoint_files import (
     CASES,
     MMDETECTION,
     NARROW_MMDETECTION,
     as_python,
-    changed,
     custom_version_2,
     mmdetection_settings,
     narrow_tensors,
@@ -29,6 +29,7 @@ from tests.checkpoints.support import (
     RESIZE,
     assert_as_recorded,
     assert_is_zoo_model,
+    assert_refused,
     from_python,
     full_tensors,
     setting,
@@ -88,7 +89,8 @@ def test_mmdetection_retinanet_with_the_published_settings():
     assert_is_zoo_model(from_python(config), "retinanet_resnet50_mmdet")
 
 
-def test_mmdetection_2_ssd_with_the_published_settings():
+@pytest.mark.parametrize("head", ["SSDHead", "PISASSDHead"])
+def test_mmdetection_2_ssd_with_the_published_settings(head):
     generator = {"type": "SSDAnchorGenerator", "scale_major": False, "input_size": 300}
     generator |= {"basesize_ratio_range": (0.15, 0.9), "strides": [8, 16, 32, 64, 100, 300]}
     generator |= {"ratios": [[2], [2, 3], [2, 3], [2, 3], [2], [2]]}
@@ -97,7 +99,7 @@ def test_mmdetection_2_ssd_with_the_published_settings():
         "type": "SingleStageDetector",
         "backbone": {"type": "SSDVGG", "depth": 16, "out_indices": (3, 4), "ceil_mode": True},
         "neck": {"type": "SSDNeck", "level_strides": (2, 2, 1, 1), "l2_norm_scale": 20},
-        "bbox_head": {"type": "SSDHead", "anchor_generator": generator, "bbox_coder": coder},
+        "bbox_head": {"type": head, "anchor_generator": generator, "bbox_coder": coder},
         "test_cfg": dense_test(0.02, 0.45, 200),
     }
     steps = [
@@ -190,19 +192,19 @@ def test_blocks_that_fell_back_from_deformable_are_read_from_the_tensors():
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        ("model.type", "CascadeRCNN"),
-        ("model.backbone.type", "SwinTransformer"),
-        ("model.backbone.depth", 18),
+        ("model.type", "GridRCNN"),
+        ("model.backbone.type", "HRNet"),
+        ("model.backbone.depth", 200),
         ("model.backbone.strides", (1, 2, 2, 1)),
         ("model.backbone.dilations", (1, 1, 1, 2)),
         ("model.backbone.deep_stem", True),
         ("model.backbone.avg_down", True),
         ("model.backbone.plugins", [{"cfg": {"type": "ContextBlock"}}]),
         ("model.backbone.conv_cfg", {"type": "ConvWS"}),
-        ("model.backbone.norm_cfg.type", "GN"),
+        ("model.backbone.norm_cfg.type", "IN"),
         ("model.backbone.novelty", 1),
         ("model.neck.type", "PAFPN"),
-        ("model.neck.norm_cfg", {"type": "BN"}),
+        ("model.neck.act_cfg", {"type": "ReLU"}),
         ("model.data_preprocessor.pad_value", 114),
         (f"{ANCHORS}.type", "LegacyAnchorGenerator"),
         ("model.rpn_head.bbox_coder.type", "LegacyDeltaXYWHBBoxCoder"),
@@ -211,17 +213,14 @@ def test_blocks_that_fell_back_from_deformable_are_read_from_the_tensors():
         (f"{EXTRACTOR}.roi_layer.pool_mode", "max"),
         (f"{EXTRACTOR}.featmap_strides", [8, 16]),
         (f"{BOX_HEAD}.loss_cls.type", "SeesawLoss"),
-        ("model.test_cfg.rcnn.nms.type", "soft_nms"),
         ("model.test_cfg.rcnn.nms.class_agnostic", True),
         ("model.test_cfg.rcnn.novelty", 1),
         (f"{RESIZE}.interpolation", "bicubic"),
-        ("test_dataloader.dataset.pipeline.2.type", "Pad"),
+        ("test_dataloader.dataset.pipeline.2.type", "CenterCrop"),
     ],
 )
 def test_mmdetection_settings_are_refused_by_name(key, value):
-    with pytest.raises(CheckpointError, match="is not supported") as caught:
-        from_python(mmdetection_settings({key: value}))
-    assert str(caught.value).replace("[", ".").replace("]", "").startswith(f"{key} = ")
+    assert_refused(mmdetection_settings({key: value}), key)
 
 
 @pytest.mark.parametrize(("key", "value"), [("flip", True), ("img_scale", [(8, 8), (16, 16)])])

@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -135,3 +136,58 @@ def test_a_retinanet_trained_with_labels_from_0_keeps_its_first_class(tmp_path):
     torchvision_models.with_seeded_weights(peer, first_label=0)
     expected = assert_agrees(peer, tmp_path / "a.pth", config={"min_size": 160})
     assert any(row["class_id"] == 0 for row in expected)
+
+
+def shallow_backbone(name="resnet18", **options):
+    return detection.backbone_utils.resnet_fpn_backbone(backbone_name=name, weights=None, **options)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda size: detection.MaskRCNN(shallow_backbone(), 4, rpn_post_nms_top_n_test=50, **size),
+        lambda size: detection.RetinaNet(shallow_backbone(), 4, **size),
+        lambda size: detection.RetinaNet(
+            shallow_backbone(
+                "resnet34",
+                returned_layers=[2, 3, 4],
+                extra_blocks=detection.retinanet.LastLevelP6P7(256, 256),
+            ),
+            4,
+            **size,
+        ),
+    ],
+    ids=["Mask R-CNN", "RetinaNet on five levels from P2", "RetinaNet on ResNet-34"],
+)
+def test_a_detector_on_a_shallow_resnet(tmp_path, build):
+    config = {"min_size": 128}
+    peer = torchvision_models.with_seeded_weights(build(config))
+    if isinstance(peer, detection.MaskRCNN):
+        config["rpn_post_nms_top_n_test"] = 50
+    assert_agrees(peer, tmp_path / "a.pth", config=config)
+
+
+def test_a_second_version_retinanet_whose_new_class_head_has_no_norm(tmp_path):
+    backbone = small_backbone(first_stage=2, extra_blocks=detection.retinanet.LastLevelP6P7(32, 32))
+    head = detection.retinanet.RetinaNetHead(32, 9, 91, partial(torch.nn.GroupNorm, 32))
+    head.classification_head = detection.retinanet.RetinaNetClassificationHead(32, 9, 4)
+    peer = detection.RetinaNet(backbone, 4, min_size=160, head=head)
+    assert_agrees(
+        torchvision_models.with_seeded_weights(peer), tmp_path / "a.pth", config={"min_size": 160}
+    )
+
+
+def test_groupnorm_elsewhere_needs_its_groups(tmp_path):
+    norm, config = partial(torch.nn.GroupNorm, 4), {"min_size": 128, "rpn_post_nms_top_n_test": 50}
+    body = resnet.ResNet(resnet.BasicBlock, [1, 1, 1, 1], norm_layer=norm)
+    stages = {f"layer{n + 1}": str(n) for n in range(4)}
+    backbone = detection.backbone_utils.BackboneWithFPN(
+        body, stages, [64, 128, 256, 512], 32, norm_layer=norm
+    )
+    head = detection.faster_rcnn.FastRCNNConvFCHead((32, 7, 7), [32], [1024], norm)
+    peer = torchvision_models.with_seeded_weights(
+        detection.FasterRCNN(backbone, 4, box_head=head, **config)
+    )
+    assert_agrees(peer, tmp_path / "a.pth", config=config | {"norm_groups": 4})
+    with pytest.raises(objdet.CheckpointError, match="norm_groups"):
+        describe(tmp_path / "a.pth", config=config)

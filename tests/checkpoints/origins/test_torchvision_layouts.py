@@ -94,6 +94,7 @@ def torchvision_tensors(build):
         ("fasterrcnn_resnet50_fpn", "faster_rcnn_resnet50_torchvision", 3),
         ("maskrcnn_resnet50_fpn_v2", "mask_rcnn_resnet50_v2_torchvision", 3),
         ("retinanet_resnet50_fpn", "retinanet_resnet50_torchvision", 4),
+        ("retinanet_resnet50_fpn_v2", "retinanet_resnet50_v2_torchvision", 4),
     ],
 )
 @pytest.mark.parametrize("frozen", [False, True])
@@ -126,7 +127,6 @@ def test_a_torchvision_resnext(resolve_tensors):
 @pytest.mark.parametrize(
     ("builder", "cause"),
     [
-        ("retinanet_resnet50_fpn_v2", "GroupNorm"),
         ("keypointrcnn_resnet50_fpn", "Keypoint R-CNN"),
         ("fcos_resnet50_fpn", "FCOS"),
         ("ssd300_vgg16", "SSD"),

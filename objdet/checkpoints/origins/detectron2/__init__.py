@@ -8,7 +8,6 @@ ORIGIN = Origin(
     name="Detectron2",
     signature=r"backbone\.(bottom_up|stem\.conv1\.norm|res2)|proposal_generator\.",
     refusals={
-        r"roi_heads\.box_predictor\.\d": "a Cascade R-CNN",
         r"roi_heads\.keypoint_head": "a Keypoint R-CNN (KEYPOINT_ON)",
         r"sem_seg_head": "a panoptic or semantic segmentation model",
         r"roi_heads\.res5": "a C4 R-CNN (Res5ROIHeads), with no FPN",

@@ -12,8 +12,9 @@ from objdet.checkpoints.configs.values import (
     number,
     per_level,
     positive,
+    text,
 )
-from objdet.checkpoints.shapes import RESNET_BLOCKS
+from objdet.checkpoints.shapes import BASIC_RESNETS, RESNET_BLOCKS
 from objdet.specs import (
     FPN,
     RCNN,
@@ -21,7 +22,10 @@ from objdet.specs import (
     Anchors,
     BoxCoder,
     BoxHead,
+    Cascade,
+    CascadeStage,
     MaskHead,
+    Norm,
     Pooler,
     ResNet,
     RetinaNet,
@@ -29,14 +33,28 @@ from objdet.specs import (
 
 _BOX_LOSS = "BBOX_REG_LOSS_TYPE BBOX_REG_LOSS_WEIGHT SMOOTH_L1_BETA"
 _SAMPLING = "BATCH_SIZE_PER_IMAGE IOU_LABELS IOU_THRESHOLDS POSITIVE_FRACTION"
+_BATCH_NORMS = ("FrozenBN", "BN", "SyncBN", "nnSyncBN", "naiveSyncBN", "naiveSyncBN_N")
+_NORMS = {
+    **dict.fromkeys(_BATCH_NORMS, Norm(kind="batch")),
+    "GN": Norm(kind="group"),
+    "LN": Norm(kind="layer", eps=1e-6),
+}
+_CASCADE_WEIGHTS = ((10, 10, 5, 5), (20, 20, 10, 10), (30, 30, 15, 15))
+
+
+def _norm(part: Section) -> Norm | None:
+    return part.choose("NORM", {"": None, **_NORMS}, "")
 
 
 def _backbone(model: Section) -> ResNet:
     resnets = model.section("RESNETS", optional=True)
-    resnets.one_of("NORM", "FrozenBN", "BN", "SyncBN", "nnSyncBN", "naiveSyncBN", default="BN")
+    norm = resnets.choose("NORM", _NORMS, "FrozenBN")
     resnets.require(RES5_DILATION=1)
     resnets.waive("OUT_FEATURES")  # The FPN picks among them.
-    blocks = resnets.choose("DEPTH", RESNET_BLOCKS, 50)
+    depth = resnets.one_of("DEPTH", *RESNET_BLOCKS, default=50)
+    blocks, basic = RESNET_BLOCKS[depth], depth in BASIC_RESNETS
+    if basic:
+        resnets.require(DEFORM_ON_PER_STAGE=(False,) * 4, NUM_GROUPS=1)
     deformable = resnets.get("DEFORM_ON_PER_STAGE", list_of(flag, 4), (False,) * 4)
     return ResNet(
         blocks=blocks,
@@ -44,13 +62,15 @@ def _backbone(model: Section) -> ResNet:
         group_width=resnets.get("WIDTH_PER_GROUP", count, 64),
         stem_channels=resnets.get("STEM_OUT_CHANNELS", count, 64),
         first_stage_channels=resnets.get("RES2_OUT_CHANNELS", count, 256),
-        stride_in_1x1=resnets.get("STRIDE_IN_1X1", flag, True),
+        stride_in_1x1=resnets.get("STRIDE_IN_1X1", flag, True) and not basic,
         deformable=tuple(
             tuple(range(length)) if on else ()
             for length, on in zip(blocks, deformable, strict=True)
         ),
         modulated=resnets.get("DEFORM_MODULATED", flag, False),
         offset_groups=resnets.get("DEFORM_NUM_GROUPS", count, 1),
+        basic=basic,
+        norm=None if norm.kind == "batch" else norm,
     )
 
 
@@ -60,13 +80,15 @@ def _neck(model: Section, builder: str) -> FPN:
     backbone.one_of("NAME", builder, default="build_resnet_backbone")
     backbone.waive("FREEZE_AT")
     fpn = model.section("FPN", optional=True)
-    fpn.require(NORM="")
+    norm = _norm(fpn)
     stages = {tuple(f"res{n}" for n in range(first + 2, 6)): first for first in range(4)}
     return FPN(
         first_stage=fpn.choose("IN_FEATURES", stages, ()),
         channels=fpn.get("OUT_CHANNELS", count, 256),
         fuse=fpn.choose("FUSE_TYPE", {"sum": "sum", "avg": "mean"}, "sum"),
         extra_levels=0,
+        norm=norm,
+        extra_norm=norm is None,
     )
 
 
@@ -95,13 +117,15 @@ def _anchors(model: Section, neck: FPN) -> Anchors:
 
 
 def _coder(head: Section, default: tuple[float, ...], **options: Any) -> BoxCoder:
-    weights = head.get("BBOX_REG_WEIGHTS", list_of(positive, 4), default)
+    return _weighted(head.get("BBOX_REG_WEIGHTS", list_of(positive, 4), default), **options)
+
+
+def _weighted(weights: tuple[float, ...], **options: Any) -> BoxCoder:
     return BoxCoder().replace(scale=[1 / weight for weight in weights], **options)
 
 
 def retinanet(model: Section) -> RetinaNet:
     head = model.section("RETINANET", optional=True)
-    head.require(NORM="")
     head.waive(f"{_SAMPLING} {_BOX_LOSS} SMOOTH_L1_LOSS_BETA")
     head.waive("FOCAL_LOSS_ALPHA FOCAL_LOSS_GAMMA PRIOR_PROB")
     neck = _neck(model, "build_retinanet_resnet_fpn_backbone")
@@ -114,13 +138,16 @@ def retinanet(model: Section) -> RetinaNet:
         tower=(neck.channels,) * head.get("NUM_CONVS", layer_count, 4),
         coder=_coder(head, (1, 1, 1, 1), clip=False),
         top_k=head.get("TOPK_CANDIDATES_TEST", count, 1000),
+        class_norm=_norm(head),
+        box_norm=_norm(head),
+        towers_per_level=head.get("NORM", text, "") in ("BN", "SyncBN"),
     )
 
 
 def rcnn(model: Section) -> RCNN:
     neck = _neck(model, "build_resnet_fpn_backbone")
     rpn, heads = model.section("RPN", optional=True), model.section("ROI_HEADS", optional=True)
-    heads.one_of("NAME", "StandardROIHeads", default="Res5ROIHeads")
+    kind = heads.one_of("NAME", "StandardROIHeads", "CascadeROIHeads", default="Res5ROIHeads")
     heads.waive(f"{_SAMPLING} PROPOSAL_APPEND_GT")
     top = _coarsest_level(rpn, neck, range(5, 7))
     neck = neck.replace(extra_levels=top - 5)
@@ -133,13 +160,29 @@ def rcnn(model: Section) -> RCNN:
     has_masks = model.get("MASK_ON", flag, False)
     if not has_masks:
         model.waive("ROI_MASK_HEAD")
-    return RCNN(
+    network = RCNN(
         backbone=_backbone(model),
         neck=neck,
         rpn=_rpn(model, rpn, neck),
         box_head=_box_head(model.section("ROI_BOX_HEAD"), pooler),
         mask_head=_mask_head(model.section("ROI_MASK_HEAD"), pooler) if has_masks else None,
     )
+    return _as_cascade(model, network) if kind == "CascadeROIHeads" else network
+
+
+def _as_cascade(model: Section, network: RCNN) -> RCNN:
+    """Its box heads differ only in their coders, and it has the one mask head."""
+    model.section("ROI_BOX_HEAD").one_of("CLS_AGNOSTIC_BBOX_REG", True, default=False)
+    cascade = model.section("ROI_BOX_CASCADE_HEAD", optional=True)
+    cascade.waive("IOUS")
+    *earlier, last = (
+        network.box_head.replace(coder=_weighted(weights))
+        for weights in cascade.get(
+            "BBOX_REG_WEIGHTS", list_of(list_of(positive, 4)), _CASCADE_WEIGHTS
+        )
+    )
+    stages = tuple(CascadeStage(box_head=head) for head in earlier)
+    return network.replace(box_head=last, cascade=Cascade(earlier=stages, mean="scores"))
 
 
 def _rpn(model: Section, rpn: Section, neck: FPN) -> RPN:
@@ -171,7 +214,7 @@ def _pooler(head: Section, levels: Pooler) -> Pooler:
 
 
 def _box_head(head: Section, levels: Pooler) -> BoxHead:
-    head.require(NAME="FastRCNNConvFCHead", NORM="")
+    head.require(NAME="FastRCNNConvFCHead")
     head.waive(f"{_BOX_LOSS} TRAIN_ON_PRED_BOXES")
     head.waive("USE_FED_LOSS FED_LOSS_FREQ_WEIGHT_POWER FED_LOSS_NUM_CLASSES")
     if not (linears := head.get("NUM_FC", layer_count, 0)):
@@ -183,15 +226,17 @@ def _box_head(head: Section, levels: Pooler) -> BoxHead:
         coder=_coder(head, (10, 10, 5, 5)),
         class_agnostic=head.get("CLS_AGNOSTIC_BBOX_REG", flag, False),
         activation="sigmoid" if head.get("USE_SIGMOID_CE", flag, False) else "softmax",
+        norm=_norm(head),
     )
 
 
 def _mask_head(head: Section, levels: Pooler) -> MaskHead:
-    head.require(NAME="MaskRCNNConvUpsampleHead", NORM="")
+    head.require(NAME="MaskRCNNConvUpsampleHead")
     width = head.get("CONV_DIM", count, 256)
     return MaskHead(
         pooler=_pooler(head, levels),
         convs=(width,) * head.get("NUM_CONV", layer_count, 0),
         upsample_channels=width,
         class_agnostic=head.get("CLS_AGNOSTIC_MASK", flag, False),
+        norm=_norm(head),
     )

@@ -8,7 +8,9 @@ ORIGIN = Origin(
     name="MMDetection",
     signature=r"(bbox_head|roi_head|rpn_head|neck|panoptic_head)\.",
     refusals={
-        r"(roi_head\.)?bbox_head\.\d": "a Cascade R-CNN or Hybrid Task Cascade",
+        r"(roi_head\.)?(semantic_head|mask_head\.\d\.conv_res)": "a Hybrid Task Cascade",
+        r"bbox_head\.head_module\.": "an MMYOLO model, on parts",
+        r"backbone\.layers\.\d\.blocks\.": "a Swin in Microsoft's layout, with heads",
         r"(roi_head\.)?shared_head": "a C4 R-CNN, with no FPN",
         r"roi_head\.mask_iou_head": "a Mask Scoring R-CNN",
         r"roi_head\.point_head": "a PointRend model",

@@ -12,9 +12,10 @@ from objdet.checkpoints.configs.values import (
     number,
     positive,
     square_side,
+    text,
 )
 from objdet.checkpoints.origins.mmdetection import parts
-from objdet.checkpoints.origins.mmdetection.parts import part
+from objdet.checkpoints.origins.mmdetection.parts import checked_part, part
 from objdet.specs import (
     FPN,
     RCNN,
@@ -23,10 +24,13 @@ from objdet.specs import (
     Anchors,
     BoxCoder,
     BoxHead,
+    Cascade,
+    CascadeStage,
     MaskHead,
     Pooler,
     ResNet,
     RetinaNet,
+    Swin,
 )
 
 # The box head's default `target_stds`.
@@ -37,28 +41,53 @@ _BOX_HEADS = {
     "Shared4Conv1FCBBoxHead": (4, 1),
     "ConvFCBBoxHead": (0, 0),
 }
+# Those after the first differ from it only in training.
+_ROI_HEADS = ("StandardRoIHead", "PISARoIHead", "DynamicRoIHead")
+_RETINA_HEADS = ("RetinaHead", "PISARetinaHead", "FreeAnchorRetinaHead")
+_SSD_HEADS = ("SSDHead", "PISASSDHead")
 _SSD_CHANNELS = (512, 1024, 512, 256, 256, 256)
 
 
-def rcnn(model: Section, test: Section, backbone: ResNet) -> RCNN:
+def rcnn(model: Section, test: Section, backbone: ResNet | Swin) -> RCNN:
     neck = parts.neck(model)
-    heads = part(model, "roi_head", "StandardRoIHead")
+    heads = part(model, "roi_head", *_ROI_HEADS, "CascadeRoIHead")
     heads.require(shared_head=None)
     heads.waive("test_cfg mask_head mask_roi_extractor")  # The detector's test_cfg replaces this.
-    pooler = _pooler(heads, "bbox_roi_extractor", neck)
-    mask_head = None
     test.section("rcnn").waive("mask_thr_binary")
+    strides = [backbone.finest_stride << n for n in range(neck.first_stage, 4 + neck.extra_levels)]
+
+    poolers = [_pooler(one, strides) for one in by_stage(heads, "bbox_roi_extractor")]
+    box_heads = list(map(_box_head, by_stage(heads, "bbox_head"), poolers))
+    mask_heads: list[MaskHead | None] = [None] * len(poolers)
     if "mask_head" in heads:
-        is_shared = "mask_roi_extractor" not in heads
-        mask_pooler = pooler if is_shared else _pooler(heads, "mask_roi_extractor", neck)
-        mask_head = _mask_head(heads, mask_pooler, test.section("rcnn"))
+        if "mask_roi_extractor" in heads:
+            poolers = [_pooler(one, strides) for one in by_stage(heads, "mask_roi_extractor")]
+        pairs = zip(by_stage(heads, "mask_head"), poolers, strict=True)
+        mask_heads = [_mask_head(*pair, test.section("rcnn")) for pair in pairs]
+    *earlier, last = (
+        CascadeStage(box_head=box_head, mask_head=mask_head)
+        for box_head, mask_head in zip(box_heads, mask_heads, strict=True)
+    )
     return RCNN(
         backbone=backbone,
         neck=neck,
         rpn=_rpn(part(model, "rpn_head", "RPNHead"), test.section("rpn"), neck),
-        box_head=_box_head(heads, pooler),
-        mask_head=mask_head,
+        box_head=last.box_head,
+        mask_head=last.mask_head,
+        cascade=Cascade(earlier=tuple(earlier), mean="logits") if _is_cascade(heads) else None,
     )
+
+
+def by_stage(heads: Section, key: str) -> list[Section]:
+    """A part of the RoI heads, for each stage of a cascade or for the only one."""
+    if not _is_cascade(heads):
+        return [heads.section(key)]
+    heads.waive("stage_loss_weights")
+    return heads.sections(key, heads.get("num_stages", lambda value: layer_count(count(value))))
+
+
+def _is_cascade(heads: Section) -> bool:
+    return heads.get("type", text) == "CascadeRoIHead"
 
 
 def _rpn(head: Section, test: Section, neck: FPN) -> RPN:
@@ -79,10 +108,8 @@ def _rpn(head: Section, test: Section, neck: FPN) -> RPN:
     )
 
 
-def _pooler(heads: Section, key: str, neck: FPN) -> Pooler:
-    extractor = part(heads, key, "SingleRoIExtractor")
-    extractor.waive("out_channels")
-    strides = [4 * 2**stage for stage in range(neck.first_stage, 4 + neck.extra_levels)]
+def _pooler(extractor: Section, strides: list[int]) -> Pooler:
+    checked_part(extractor, "SingleRoIExtractor").waive("out_channels")
     runs = {tuple(strides[:levels]): levels for levels in range(1, len(strides) + 1)}
     layer = part(extractor, "roi_layer", "RoIAlign")
     layer.require(pool_mode="avg")
@@ -96,11 +123,11 @@ def _pooler(heads: Section, key: str, neck: FPN) -> Pooler:
     )
 
 
-def _box_head(heads: Section, pooler: Pooler) -> BoxHead:
-    head = part(heads, "bbox_head", *_BOX_HEADS)
-    head.require(with_avg_pool=False, with_cls=True, with_reg=True, conv_cfg=None, norm_cfg=None)
+def _box_head(head: Section, pooler: Pooler) -> BoxHead:
+    checked_part(head, *_BOX_HEADS)
+    head.require(with_avg_pool=False, with_cls=True, with_reg=True, conv_cfg=None)
     head.require(num_cls_convs=0, num_cls_fcs=0, num_reg_convs=0, num_reg_fcs=0)
-    head.waive("roi_feat_size predict_box_type")
+    head.waive("roi_feat_size predict_box_type num_classes")
     for key in ("cls_predictor_cfg", "reg_predictor_cfg"):
         head.section(key, optional=True).require(type="Linear")
     # Upstream takes a softmax after these, even if they trained through a sigmoid.
@@ -117,12 +144,12 @@ def _box_head(heads: Section, pooler: Pooler) -> BoxHead:
         linears=(head.get("fc_out_channels", count, 1024),) * linears,
         coder=parts.coder(head, _BOX_HEAD_CODER),
         class_agnostic=head.get("reg_class_agnostic", flag, False),
+        norm=parts.norm(head),
     )
 
 
-def _mask_head(heads: Section, pooler: Pooler, test: Section) -> MaskHead:
-    head = part(heads, "mask_head", "FCNMaskHead")
-    head.require(conv_kernel_size=3, conv_cfg=None, norm_cfg=None)
+def _mask_head(head: Section, pooler: Pooler, test: Section) -> MaskHead:
+    checked_part(head, "FCNMaskHead").require(conv_kernel_size=3, conv_cfg=None)
     head.waive("roi_feat_size num_classes")
     head.section("upsample_cfg", optional=True).require(type="deconv", scale_factor=2)
     head.section("predictor_cfg", optional=True).require(type="Conv")
@@ -133,20 +160,25 @@ def _mask_head(heads: Section, pooler: Pooler, test: Section) -> MaskHead:
         upsample_channels=width,
         class_agnostic=head.get("class_agnostic", flag, False),
         threshold=test.get("mask_thr_binary", lambda value: fraction(positive(value))),
+        norm=parts.norm(head),
     )
 
 
-def retinanet(model: Section, test: Section, backbone: ResNet) -> RetinaNet:
+def retinanet(model: Section, test: Section, backbone: ResNet | Swin) -> RetinaNet:
     neck = parts.neck(model)
-    head = _dense_head(model, "RetinaHead")
+    head = _dense_head(model, _RETINA_HEADS)
+    if head.get("type", text) == "FreeAnchorRetinaHead":
+        head.waive("pre_anchor_topk bbox_thr gamma alpha")
     parts.require_sigmoid(head)
     return RetinaNet(
         backbone=backbone,
         neck=neck,
         anchors=parts.anchors(head, neck),
         tower=(head.get("feat_channels", count, 256),) * head.get("stacked_convs", layer_count, 4),
-        coder=parts.coder(head, BoxCoder(), _dense_min_side(test)),
+        coder=parts.coder(head, BoxCoder(), parts.dense_min_side(test)),
         top_k=test.get("nms_pre", count),
+        class_norm=parts.norm(head),
+        box_norm=parts.norm(head),
     )
 
 
@@ -163,26 +195,21 @@ def ssd(model: Section, test: Section) -> SSD:
         neck.require(conv_cfg=None, norm_cfg=None)
         neck.section("act_cfg", optional=True).require(type="ReLU")
         neck.waive("l2_norm_scale")
-    head = _dense_head(model, "SSDHead")
-    head.require(stacked_convs=0, use_depthwise=False)
+    head = _dense_head(model, _SSD_HEADS)
+    head.require(stacked_convs=0, use_depthwise=False, norm_cfg=None)
     head.waive("feat_channels act_cfg")  # They serve only the layers just ruled out.
     return SSD(
         anchors=_ssd_anchors(part(head, "anchor_generator", "SSDAnchorGenerator")),
-        coder=parts.coder(head, BoxCoder(), _dense_min_side(test)),
+        coder=parts.coder(head, BoxCoder(), parts.dense_min_side(test)),
         top_k=test.get("nms_pre", count, 1000),
     )
 
 
-def _dense_head(model: Section, kind: str) -> Section:
-    head = part(model, "bbox_head", kind)
-    head.require(conv_cfg=None, norm_cfg=None)
+def _dense_head(model: Section, kinds: tuple[str, ...]) -> Section:
+    head = part(model, "bbox_head", *kinds)
+    head.require(conv_cfg=None)
     head.waive("test_cfg")
     return head
-
-
-def _dense_min_side(test: Section) -> float | None:
-    # Any other size would be in the photo's pixels, which the network does not know.
-    return test.choose("min_bbox_size", {0: 0.0, -1: None}, -1)
 
 
 def _ssd_anchors(generator: Section) -> Anchors:

@@ -1,9 +1,5 @@
 """The parts that MMDetection's detectors share. Each default is that of upstream's class."""
 
-from collections.abc import Mapping
-
-from torch import Tensor
-
 from objdet.checkpoints.configs.section import Section
 from objdet.checkpoints.configs.values import (
     count,
@@ -14,73 +10,66 @@ from objdet.checkpoints.configs.values import (
     number,
     positive,
     square_side,
+    text,
 )
 from objdet.checkpoints.recipe import thresholds
-from objdet.checkpoints.shapes import RESNET_BLOCKS
-from objdet.specs import FPN, Anchors, BoxCoder, ResNet, Thresholds
+from objdet.specs import FPN, Anchors, BoxCoder, Norm, SoftNms, Thresholds
+from objdet.specs.base import Activation
+
+_NORMS = {
+    **dict.fromkeys(("BN", "BN2d", "BatchNorm2d", "SyncBN", "MMSyncBN"), "batch"),
+    **dict.fromkeys(("GN", "GroupNorm"), "group"),
+}
+_ACTIVATIONS: dict[str, Activation] = {
+    "SiLU": "silu",
+    "Swish": "silu",
+    "ReLU": "relu",
+    "ReLU6": "relu6",
+    "LeakyReLU": "leaky_relu",
+    "HSwish": "hardswish",
+    "Mish": "mish",
+    "GELU": "gelu",
+}
 
 
 def part(parent: Section, key: str, *types: str) -> Section:
     """A module's settings, without those that serve training or restate its input's shape."""
-    section = parent.section(key)
+    return checked_part(parent.section(key), *types)
+
+
+def checked_part(section: Section, *types: str) -> Section:
     section.one_of("type", *types)
     section.waive("init_cfg pretrained train_cfg in_channels loss_bbox loss_mask reg_decoded_bbox")
     return section
 
 
-def resnet(model: Section, tensors: Mapping[str, Tensor]) -> tuple[ResNet, float]:
-    """The backbone, and the epsilon of its BatchNorm."""
-    section = part(model, "backbone", "ResNet", "ResNeXt")
-    section.require(in_channels=3, num_stages=4, strides=(1, 2, 2, 2), dilations=(1, 1, 1, 1))
-    section.require(deep_stem=False, avg_down=False, conv_cfg=None, plugins=None)
-    section.waive("frozen_stages norm_eval with_cp zero_init_residual")
-    norm = section.section("norm_cfg", optional=True)
-    norm.one_of("type", "BN", "BN2d", "BatchNorm2d", "SyncBN", "MMSyncBN", default="BN")
-    norm.waive("requires_grad momentum")
-    base = section.get("base_channels", count, 64)
-    groups, group_width = section.get("groups", count, 1), section.get("base_width", count, 4)
-    backbone = ResNet(
-        blocks=section.choose("depth", RESNET_BLOCKS),
-        groups=groups,
-        group_width=group_width if groups > 1 else base,
-        stem_channels=section.get("stem_channels", count, base),
-        first_stage_channels=4 * base,
-        stride_in_1x1=section.choose("style", {"pytorch": False, "caffe": True}, "pytorch"),
-    )
-    return _with_deformable_stages(backbone, section, tensors), norm.get("eps", fraction, 1e-5)
+def norm(module: Section) -> Norm | None:
+    module.waive("norm_cfg")
+    if "norm_cfg" not in module:
+        return None
+    settings = module.section("norm_cfg")
+    settings.waive("requires_grad momentum")
+    settings.require(affine=True, track_running_stats=True)
+    kind = settings.choose("type", _NORMS, "BN")
+    found = Norm.model_validate({"kind": kind, "eps": settings.get("eps", fraction, 1e-5)})
+    return found.replace(groups=settings.get("num_groups", count)) if kind == "group" else found
 
 
-def _with_deformable_stages(
-    backbone: ResNet, section: Section, tensors: Mapping[str, Tensor]
-) -> ResNet:
-    stages = section.get("stage_with_dcn", list_of(flag, 4), (False,) * 4)
-    if "dcn" not in section or not any(stages):
-        section.waive("dcn")
-        return backbone
-    dcn = section.section("dcn")
-    dcn.waive("im2col_step")
-    # Which blocks fall back depends on upstream's version and backbone, so the tensors decide.
-    may_fall_back = dcn.get("fallback_on_stride", flag, False)
-
-    def is_deformable(stage: int, block: int) -> bool:
-        conv = f"backbone.layer{stage + 1}.{block}.conv2"
-        has_offsets = f"{conv}.conv_offset.weight" in tensors or f"{conv}_offset.weight" in tensors
-        return stages[stage] and (has_offsets or not may_fall_back)
-
-    return backbone.replace(
-        deformable=[
-            [block for block in range(blocks) if is_deformable(stage, block)]
-            for stage, blocks in enumerate(backbone.blocks)
-        ],
-        modulated=dcn.choose("type", {"DCN": False, "DCNv2": True}),
-        offset_groups=dcn.get(dcn.spelling("deform_groups", "deformable_groups"), count, 1),
-    )
+def activation(module: Section, default: Activation) -> Activation:
+    module.waive("act_cfg")
+    if "act_cfg" not in module:
+        return "none" if module.is_none("act_cfg") else default
+    settings = module.section("act_cfg")
+    settings.waive("inplace")
+    if (kind := settings.choose("type", _ACTIVATIONS)) != "leaky_relu":
+        return kind
+    slopes: dict[float, Activation] = {0.1: "leaky_relu", 0.01: "leaky_relu_0.01"}
+    return settings.choose("negative_slope", slopes, 0.01)
 
 
 def neck(model: Section) -> FPN:
     fpn = part(model, "neck", "FPN")
-    fpn.require(end_level=-1, conv_cfg=None, norm_cfg=None, act_cfg=None)
-    fpn.waive("no_norm_on_lateral")
+    fpn.require(end_level=-1, conv_cfg=None, act_cfg=None)
     outputs = {tuple(range(first, 4)): first for first in range(4)}
     first = model.section("backbone").choose("out_indices", outputs, (0, 1, 2, 3))
     first += fpn.one_of("start_level", *range(4 - first), default=0)
@@ -92,16 +81,22 @@ def neck(model: Section) -> FPN:
         "on_lateral": "lateral",
         "on_output": "output",
     }
-    upsample = fpn.section("upsample_cfg", optional=True)
-    upsample.require(align_corners=False)
     return FPN().replace(
         first_stage=first,
         channels=fpn.get("out_channels", count),
-        upsample=upsample.one_of("mode", "nearest", "bilinear", default="nearest"),
+        upsample=upsample_mode(fpn),
         extra_levels=fpn.one_of("num_outs", *range(4 - first, 9 - first)) - (4 - first),
         extra_from=fpn.choose("add_extra_convs", sources, False),
         extra_relu=fpn.get("relu_before_extra_convs", flag, False),
+        norm=norm(fpn),
+        lateral_norm=not (fpn.get("no_norm_on_lateral", flag, False) and "norm_cfg" in fpn),
     )
+
+
+def upsample_mode(neck: Section) -> str:
+    upsample = neck.section("upsample_cfg", optional=True)
+    upsample.require(align_corners=False, scale_factor=2)
+    return upsample.one_of("mode", "nearest", "bilinear", default="nearest")
 
 
 def anchors(head: Section, neck: FPN) -> Anchors:
@@ -154,15 +149,35 @@ def require_sigmoid(head: Section) -> None:
         loss.waive_rest()
 
 
+def dense_min_side(test: Section) -> float | None:
+    # Any other size would be in the photo's pixels, which the network does not know.
+    return test.choose("min_bbox_size", {0: 0.0, -1: None}, -1)
+
+
 def nms_threshold(test: Section) -> float:
-    nms = test.section("nms")
-    nms.require(type="nms", class_agnostic=False, offset=0, score_threshold=0, max_num=-1)
-    nms.waive("split_thr")
+    nms = _nms(test, "nms")
+    nms.require(score_threshold=0)
     return nms.get(nms.spelling("iou_threshold", "iou_thr"), fraction)
 
 
-def final_thresholds(test: Section) -> Thresholds:
-    iou_threshold = nms_threshold(test)
-    return thresholds(
-        test.get("score_thr", fraction, 0.0), iou_threshold, test.get("max_per_img", count)
-    )
+def _nms(test: Section, *types: str) -> Section:
+    nms = test.section("nms")
+    nms.one_of("type", *types, default="nms")
+    nms.require(class_agnostic=False, offset=0, max_num=-1)
+    nms.waive("split_thr")
+    return nms
+
+
+def final_thresholds(test: Section) -> tuple[Thresholds, SoftNms | None]:
+    nms, soft = _nms(test, "nms", "soft_nms"), None
+    if nms.get("type", text, "nms") == "nms":
+        iou_threshold = nms_threshold(test)
+    else:
+        iou_threshold = nms.get(nms.spelling("iou_threshold", "iou_thr"), fraction, 0.3)
+        soft = SoftNms().replace(
+            method=nms.one_of("method", "linear", "gaussian", "naive", default="linear"),
+            sigma=nms.get("sigma", positive, 0.5),
+            min_score=nms.get("min_score", fraction, 0.001),
+        )
+    min_score, most = test.get("score_thr", fraction, 0.0), test.get("max_per_img", count)
+    return thresholds(min_score, iou_threshold, most), soft

@@ -10,6 +10,8 @@ from objdet.checkpoints.configs.section import Section
 from objdet.checkpoints.configs.values import (
     count,
     flag,
+    is_list,
+    level,
     list_of,
     number,
     positive,
@@ -17,8 +19,9 @@ from objdet.checkpoints.configs.values import (
     three,
     unchanged,
 )
+from objdet.checkpoints.configs.values import pixels as length
 from objdet.errors import CheckpointError
-from objdet.specs import Fit, Preprocess, Stretch
+from objdet.specs import Border, Fit, Preprocess, Stretch
 
 # Steps that leave the pixels alone. RandomFlip obeys MultiScaleFlipAug's `flip`.
 _PACKING = ("LoadAnnotations", "PackDetInputs", "Collect", "DefaultFormatBundle", "ImageToTensor")
@@ -75,6 +78,8 @@ def _version_3(steps: list[Section], preprocessor: Section) -> Preprocess:
     pixels = _load(steps)
     if resize := _take(steps, "Resize"):
         pixels = _resize(pixels, resize, _scale(resize, "scale"), keeps_ratio=False)
+    if pad := _take(steps, "Pad"):
+        pixels = pixels.replace(border=_border(pad))
     _refuse_rest(steps)
     preprocessor.require(type="DetDataPreprocessor", pad_value=0)
     preprocessor.waive("pad_mask mask_pad_value pad_seg seg_pad_value boxtype2tensor")
@@ -82,6 +87,27 @@ def _version_3(steps: list[Section], preprocessor: Section) -> Preprocess:
     swaps = [preprocessor.get(key, flag, False) for key in ("bgr_to_rgb", "rgb_to_bgr")]
     pixels = pixels.replace(pad_to=preprocessor.get("pad_size_divisor", count, 1))
     return _normalise(pixels, preprocessor, to_rgb=any(swaps))
+
+
+def _border(pad: Section) -> Border:
+    """In 3.x, Pad comes before normalising, and makes its result the image's size."""
+
+    def colour(value: Any) -> tuple[int, ...]:
+        """As RGB. The pixels are still in OpenCV's order."""
+        return list_of(level, 3)(value if is_list(value) else [value] * 3)[::-1]
+
+    pad.require(padding_mode="constant")
+    if isinstance(pad.get("pad_val", unchanged, 0), dict):
+        pad.section("pad_val").waive("seg mask masks")
+        fill = pad.section("pad_val").get("img", colour, (0, 0, 0))
+    else:
+        fill = pad.get("pad_val", colour, (0, 0, 0))
+    if "size" in pad:
+        pad.require(size_divisor=None, pad_to_square=False)
+    width, height = pad.get("size", list_of(length, 2), (1, 1))
+    square, multiple = pad.get("pad_to_square", flag, False), pad.get("size_divisor", length, 1)
+    pad.close()
+    return Border().replace(height=height, width=width, square=square, multiple=multiple, fill=fill)
 
 
 def _version_2(outer: list[Section]) -> Preprocess:

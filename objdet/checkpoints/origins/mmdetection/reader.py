@@ -11,16 +11,17 @@ from objdet.checkpoints.configs.section import Section
 from objdet.checkpoints.configs.values import count, text
 from objdet.checkpoints.containers.reading import Checkpoint
 from objdet.checkpoints.containers.unpickling import fields
-from objdet.checkpoints.origins.mmdetection import networks, parts
+from objdet.checkpoints.origins.mmdetection import networks, parts, rtmdet
+from objdet.checkpoints.origins.mmdetection.backbones import USUAL_EPS, staged_backbone
 from objdet.checkpoints.origins.mmdetection.config import parse_config
 from objdet.checkpoints.origins.mmdetection.pipeline import read_dataset
 from objdet.checkpoints.recipe import Hints, Recipe, Sources
 from objdet.errors import CheckpointError
-from objdet.specs import RCNN, SSD, ModelSpec, RetinaNet, Stretch
+from objdet.specs import RCNN, SSD, ModelSpec, RetinaNet, RTMDet, Stretch
 
 _VERSION_1 = "it is from MMDetection 1.x, whose box conventions objdet does not run"
-_TWO_STAGE = ("FasterRCNN", "MaskRCNN")
-_ONE_STAGE = ("RetinaNet", "SingleStageDetector")
+_TWO_STAGE = ("FasterRCNN", "MaskRCNN", "CascadeRCNN")
+_ONE_STAGE = ("RetinaNet", "RTMDet", "SingleStageDetector")
 # A config as training writes it: whole, with its work_dir filled in.
 _DUMPED_CONFIG = rb"(?ms)\A(?!.*^_base_)(?=.*^model = dict\()(?=.*^work_dir = )"
 
@@ -37,16 +38,27 @@ def read(checkpoint: Checkpoint, hints: Hints) -> Recipe:
     test = (model if "test_cfg" in model or "data" not in config else config).section("test_cfg")
     network, norm_eps = _network(model, test, checkpoint)
     is_rcnn = isinstance(network, RCNN)
-    head = (model.section("roi_head") if is_rcnn else model).section("bbox_head")
+    if is_rcnn:
+        head = networks.by_stage(model.section("roi_head"), "bbox_head")[-1]
+    else:
+        head = model.section("bbox_head")
+    thresholds, soft_nms = parts.final_thresholds(test.section("rcnn") if is_rcnn else test)
     preprocess, config_names = read_dataset(config, model)
-    if isinstance(network, SSD) and preprocess.size != Stretch(height=300, width=300):
-        raise CheckpointError("SSD300 needs a Resize to (300, 300) with keep_ratio=False")
+    if isinstance(network, SSD) and (
+        preprocess.size != Stretch(height=300, width=300) or preprocess.border
+    ):
+        raise CheckpointError(
+            "SSD300 needs a Resize to (300, 300) with keep_ratio=False, and no Pad"
+        )
     spec = ModelSpec(
         network=network,
         preprocess=preprocess,
         classes=head.get("num_classes", count, 80),
-        thresholds=parts.final_thresholds(test.section("rcnn") if is_rcnn else test),
+        thresholds=thresholds,
+        # A box that lies wholly on the border shows nothing of the photo.
+        drop_empty=preprocess.border is not None,
         norm_eps=norm_eps,
+        soft_nms=soft_nms,
     )
     model.close()
     test.finish()
@@ -107,12 +119,14 @@ def _find_config(checkpoint: Checkpoint, hints: Hints) -> tuple[dict[str, Any], 
 
 def _network(
     model: Section, test: Section, checkpoint: Checkpoint
-) -> tuple[RCNN | RetinaNet | SSD, float]:
-    """The network, and the epsilon of its BatchNorm."""
+) -> tuple[RCNN | RetinaNet | RTMDet | SSD, float]:
+    """The network, and the epsilon of any BatchNorm that its spec leaves out."""
     is_two_stage = model.get("type", text) in _TWO_STAGE
     if not is_two_stage and model.section("backbone").get("type", text) == "SSDVGG":
-        return networks.ssd(model, test), 1e-5  # The usual epsilon, though SSD has no BatchNorm.
-    backbone, norm_eps = parts.resnet(model, checkpoint.tensors)
+        return networks.ssd(model, test), USUAL_EPS
+    if not is_two_stage and model.section("bbox_head").get("type", text).startswith("RTMDet"):
+        return rtmdet.rtmdet(model, test), USUAL_EPS
+    backbone, norm_eps = staged_backbone(model, checkpoint.tensors)
     build = networks.rcnn if is_two_stage else networks.retinanet
     return build(model, test, backbone), norm_eps
 

@@ -20,8 +20,6 @@ ORIGIN = Origin(
         r"roi_heads\.keypoint": "a Keypoint R-CNN",
         r"head\.regression_head\.bbox_ctrness": "an FCOS model",
         r"head\.classification_head\.module_list": "an SSD or SSDlite",
-        r"head\.\w+_head\.conv\.0\.1\.weight": "a RetinaNet with GroupNorm in its heads "
-        "(retinanet_resnet50_fpn_v2)",
         r"backbone\.(body\.)?\d+\.(block|conv)\.": "a detector on a MobileNet backbone",
     },
     read=read,

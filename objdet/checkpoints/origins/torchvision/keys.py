@@ -12,7 +12,7 @@ def keys_of(spec: specs.ModelSpec, keys: Collection[str]) -> Keys:
 
     def block(pattern: str, prefix: str) -> Rule:
         """The second version's blocks have a norm, and the first's have none."""
-        normalised = any(key.endswith(f"{prefix.format(0)}.1.running_mean") for key in keys)
+        normalised = f"{prefix.format(0)}.1.weight" in keys
         return conv_and_norm(pattern, prefix) if normalised else Rule(pattern, f"{prefix}.0")
 
     rules = [
@@ -31,9 +31,9 @@ def keys_of(spec: specs.ModelSpec, keys: Collection[str]) -> Keys:
     ]
     if isinstance(network, specs.RetinaNet):
         rules += [
-            Rule("body.tower.#", "head.classification_head.conv.{0}.0"),
+            block("body.tower.#", "head.classification_head.conv.{0}"),
             Rule("body.classifier", "head.classification_head.cls_logits"),
-            Rule("deltas.convs.#", "head.regression_head.conv.{0}.0"),
+            block("(?:deltas.convs|body.box_tower).#", "head.regression_head.conv.{0}"),
             Rule("deltas.output", "head.regression_head.bbox_reg"),
         ]
         return Keys(rules, renames=older)

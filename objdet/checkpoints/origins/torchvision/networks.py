@@ -19,9 +19,10 @@ from objdet.checkpoints.configs.values import (
 )
 from objdet.checkpoints.shapes import checked_anchors, count_layers, shape
 from objdet.errors import CheckpointError
-from objdet.specs import RCNN, Anchors, MaskHead, Pooler, RetinaNet
+from objdet.specs import FPN, RCNN, Anchors, MaskHead, Norm, Pooler, RetinaNet
 
 _LEVEL_NAMES = ("0", "1", "2", "3", "pool")
+_V2_GROUPS = 32  # In the heads of retinanet_resnet50_fpn_v2.
 _WAIVED_FOR_RETINANET = "head proposal_matcher fg_iou_thresh bg_iou_thresh"
 _WAIVED_FOR_RCNN = (
     "rpn_head box_head box_predictor mask_head mask_predictor rpn_pre_nms_top_n_train "
@@ -36,12 +37,6 @@ def rcnn(tensors: Mapping[str, Tensor], config: Section, stock: RCNN) -> RCNN:
     _check_levels(tensors, 4)
     config.waive(_WAIVED_FOR_RCNN)
     config.require(rpn_score_thresh=0)
-    for key in tensors:
-        is_norm = key.endswith(".1.weight") and tensors[key].ndim == 1
-        if is_norm and key.replace("weight", "running_var") not in tensors:
-            raise CheckpointError(f"{key} is GroupNorm or the like, which objdet does not run")
-    laterals = _widths(tensors, "backbone.fpn.inner_blocks.", 4)
-    channels = laterals[0] if laterals else stock.neck.channels
     convs = _widths(tensors, "roi_heads.box_head.", 4)
     # A head with no such layers keeps the stock ones, so that the missing tensor is named.
     linears = _widths(tensors, "roi_heads.box_head.", 2) or stock.box_head.linears
@@ -52,6 +47,7 @@ def rcnn(tensors: Mapping[str, Tensor], config: Section, stock: RCNN) -> RCNN:
             pooler=_pooler(config, "mask_roi_pool", stock.mask_head.pooler),
             convs=_widths(tensors, "roi_heads.mask_head.", 4),
             upsample_channels=shape(tensors, "roi_heads.mask_predictor.conv5_mask.weight")[1],
+            norm=group_norm(tensors, "roi_heads.mask_head.0.1", config),
         )
     per_cell = shape(tensors, "rpn.head.cls_logits.weight")[0]
     generator = config.spelling("rpn_anchor_generator", "anchor_generator")
@@ -65,28 +61,57 @@ def rcnn(tensors: Mapping[str, Tensor], config: Section, stock: RCNN) -> RCNN:
     weights = config.get("bbox_reg_weights", list_of(positive, 4), (10, 10, 5, 5))
     coder = stock.box_head.coder.replace(scale=[1 / weight for weight in weights])
     pooler = _pooler(config, "box_roi_pool", stock.box_head.pooler)
+    norm = group_norm(tensors, "roi_heads.box_head.0.1", config)
     return stock.replace(
-        neck=stock.neck.replace(channels=channels),
+        neck=_neck(tensors, config, stock.neck),
         rpn=rpn,
-        box_head=stock.box_head.replace(convs=convs, linears=linears, coder=coder, pooler=pooler),
+        box_head=stock.box_head.replace(
+            convs=convs, linears=linears, coder=coder, pooler=pooler, norm=norm
+        ),
         mask_head=mask_head,
     )
 
 
 def retinanet(tensors: Mapping[str, Tensor], config: Section, stock: RetinaNet) -> RetinaNet:
-    _check_levels(tensors, 3)
     config.waive(_WAIVED_FOR_RETINANET)
-    channels, inputs = shape(tensors, "backbone.fpn.extra_blocks.p6.weight")[:2]
-    neck = stock.neck.replace(
-        channels=channels, extra_from="output" if inputs == channels else "backbone"
-    )
+    anchors = stock.anchors
+    if (p6 := "backbone.fpn.extra_blocks.p6.weight") in tensors:
+        _check_levels(tensors, 3)
+        channels, inputs = shape(tensors, p6)[:2]
+        neck = stock.neck.replace(extra_from="output" if inputs == channels else "backbone")
+    else:  # It stands on `resnet_fpn_backbone` as that comes, with an R-CNN's five levels.
+        _check_levels(tensors, 4)
+        neck, anchors = FPN(), anchors.replace(strides=[stride / 2 for stride in anchors.strides])
     per_cell = shape(tensors, "head.regression_head.bbox_reg.weight")[0] // 4
     return stock.replace(
-        neck=neck,
-        anchors=_anchors(config, "anchor_generator", stock.anchors, per_cell),
+        neck=_neck(tensors, config, neck),
+        anchors=_anchors(config, "anchor_generator", anchors, per_cell),
         tower=_widths(tensors, "head.classification_head.conv.", 4),
         top_k=config.get("topk_candidates", count, 1000),
+        class_norm=group_norm(tensors, "head.classification_head.conv.0.1", config, _V2_GROUPS),
+        box_norm=group_norm(tensors, "head.regression_head.conv.0.1", config, _V2_GROUPS),
     )
+
+
+def group_norm(
+    tensors: Mapping[str, Tensor], prefix: str, config: Section, groups: int | None = None
+) -> Norm | None:
+    """The norm at `prefix`, if there is one that keeps no statistics. `groups` is a default."""
+    if f"{prefix}.weight" not in tensors or f"{prefix}.running_var" in tensors:
+        return None
+    if (groups := config.get("norm_groups", count, groups)) is None:
+        raise CheckpointError(
+            f"{prefix} is GroupNorm or the like, whose groups the file does not record; if it is "
+            'GroupNorm, add them to config=, as in {"norm_groups": 32}'
+        )
+    return Norm(kind="group", groups=groups)
+
+
+def _neck(tensors: Mapping[str, Tensor], config: Section, stock: FPN) -> FPN:
+    laterals = _widths(tensors, "backbone.fpn.inner_blocks.", 4)
+    norm = group_norm(tensors, "backbone.fpn.inner_blocks.0.1", config)
+    channels = laterals[0] if laterals else stock.channels
+    return stock.replace(channels=channels, norm=norm, extra_norm=norm is None)
 
 
 def _pooler(config: Section, argument: str, stock: Pooler) -> Pooler:

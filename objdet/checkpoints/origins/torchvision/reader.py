@@ -65,7 +65,12 @@ def read(checkpoint: Checkpoint, hints: Hints) -> Recipe:
     config = Section({name: _as_data(name, value) for name, value in arguments.items()})
     config.waive(_WAIVED)
     tensors = checkpoint.tensors
-    backbone = resnet(tensors, "backbone.body.conv1", _STAGES)
+    backbone = resnet(
+        tensors,
+        "backbone.body.conv1",
+        _STAGES,
+        networks.group_norm(tensors, "backbone.body.bn1", config),
+    )
     is_dense = any(key.startswith("head.") for key in tensors)
     spec = zoo_spec(f"{'retinanet' if is_dense else 'mask_rcnn'}_resnet50_torchvision")
     network: RCNN | RetinaNet
@@ -119,7 +124,8 @@ def _is_from_coco(config: Section) -> bool:
 
 def _norm_eps(tensors: Mapping[str, Tensor], is_from_coco: bool) -> float:
     """torchvision sets 0 when it puts COCO weights in a first-version model, and only then."""
-    is_second_version = "backbone.fpn.inner_blocks.0.1.weight" in tensors
+    norms = "backbone.fpn.inner_blocks.0.1.weight", "head.regression_head.conv.0.1.weight"
+    is_second_version = any(key in tensors for key in norms)
     is_frozen = "backbone.body.bn1.num_batches_tracked" not in tensors
     if is_from_coco and is_frozen and not is_second_version and not _needs_eps(tensors):
         return 0.0
