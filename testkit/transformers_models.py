@@ -1,5 +1,7 @@
 """Seeded transformers detectors in folders, and transformers' own answers for them."""
 
+import re
+
 import numpy as np
 import torch
 import transformers
@@ -101,8 +103,11 @@ def changed(recipe, **settings):
     return model_name, {**old, **settings}, *processor
 
 
-def save_seeded(recipe, folder, photo, names=("bolt", "nut", "washer")):
-    """Write a model with healthy random weights and its processor, and return both."""
+def save_seeded(recipe, folder, photo, names=("bolt", "nut", "washer"), objects=None):
+    """Write a model with healthy random weights and its processor, and return both.
+
+    Without a number of `objects` to find in the photo, nearly every query finds one.
+    """
     model_name, settings, processor_name, processing = recipe
     model_type = getattr(transformers, model_name)
     processor = getattr(transformers, f"{processor_name}ImageProcessor")(**processing)
@@ -115,9 +120,20 @@ def save_seeded(recipe, folder, photo, names=("bolt", "nut", "washer")):
             layout[key] = {"shape": list(tensor.shape), "values": tensor.flatten().tolist()}
     spreads = {"bbox|sampling_offsets|q_proj|query$": 0.3}
     calibrate.calibrate(model, layout, lambda: model(**inputs), spreads)
+    if objects:
+        _keep_only(objects, model, inputs)
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return model, processor
+
+
+@torch.no_grad()
+def _keep_only(objects, model, inputs):
+    """Lower the last classifier's biases until so many scores pass the default of 0.3."""
+    shift = torch.tensor(0.3).logit() - model(**inputs).logits.flatten().topk(objects).values[-1]
+    for name, bias in model.named_parameters():
+        if re.search(r"\bclass_embed(\.\d+)?\.bias$", name):
+            bias += shift
 
 
 @torch.inference_mode()

@@ -109,6 +109,7 @@ def export_onnx(
             output_names=names,
             dynamic_shapes=[free],
             opset_version=OPSET,
+            custom_translation_table={torch.ops.aten._is_all_true.default: _is_all_true},
             verbose=False,
         )
     assert program is not None
@@ -116,6 +117,14 @@ def export_onnx(
         node.metadata_props.clear()  # Stack traces, which hold local paths.
     program.model.metadata_props.update(_metadata(parts, thresholds))
     write_file(path, program.model_proto.SerializeToString(), "export")
+
+
+def _is_all_true(flags):  # type: ignore[no-untyped-def]  # The exporter reads annotations.
+    """transformers' checks of shapes use it, and the exporter lacks it."""
+    from onnxscript import BOOL, INT32, opset18
+
+    least = opset18.ReduceMin(opset18.Cast(flags, to=INT32.dtype), keepdims=0)
+    return opset18.Cast(least, to=BOOL.dtype)
 
 
 def _metadata(parts: ModelParts, thresholds: specs.Thresholds) -> dict[str, str]:

@@ -12,9 +12,11 @@ from transformers.models.d_fine import modeling_d_fine
 
 import objdet
 from objdet.nn.deformable import PointSampler
-from testkit.parity import assert_faithful
+from objdet.ops.activations import add_and_activate
+from testkit.parity import assert_faithful, assert_same
 from testkit.seeded_models import PHOTOS
 from testkit.transformers_models import TINY, changed, detections, save_seeded
+from tests.runtime.fake_cuda import FakeGpu
 from tests.runtime.no_syncs import NoSyncs
 
 PHOTO = PHOTOS["landscape.jpg"]
@@ -42,6 +44,30 @@ def test_each_family_is_rewritten_and_never_syncs(kind, tmp_path):
         heads = network.heads(images)
         if heads.masks:
             heads.masks(torch.zeros(1, 2, dtype=torch.int64))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it stands in for a GPU")
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("kind", ["d_fine", "rf_detr_seg"])
+def test_on_cuda_the_whole_forward_is_one_graph(kind, tmp_path, monkeypatch):
+    pytest.importorskip("triton")
+    from objdet.ops.kernels import epilogue, preprocess
+
+    def plain_epilogue(x, bias, residual, activation):
+        return add_and_activate(x[:, : len(bias)] + bias[:, None, None], residual, activation)
+
+    # Triton's interpreter is slow.
+    monkeypatch.setattr(epilogue, "epilogue", plain_epilogue)
+    monkeypatch.setattr(preprocess, "BLOCK", 1 << 15)
+    save_seeded(TINY[kind], tmp_path, PHOTO)
+    gpu = FakeGpu(monkeypatch)
+    with gpu.loading():
+        model = objdet.load(f"hf:{tmp_path}", **EXACT)
+    reference = objdet.load(f"hf:{tmp_path}", **EXACT)
+    pixels = objdet.read_image(PHOTO)[:192, :192]
+    images, limits = [pixels, pixels, pixels[::-1]], {"min_score": 0.1, "max_detections": 5}
+    assert_same(*([one.predict(x, **limits) for x in images] for one in (reference, model)), 0.1)
+    assert (gpu.captures, gpu.replays) == (1, 2)
 
 
 def test_the_scales_and_shifts_of_an_hgnet_may_have_either_sign(tmp_path):

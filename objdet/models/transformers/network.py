@@ -108,7 +108,7 @@ class Transformers(Network):
             rewrite = build(Tensors(weights, KEY_PREFIX), config, size)
             if not (magnitudes := memo.read()):
                 memo.write(magnitudes := probe(rewrite, self._for_predicting(weights), size))
-        except (LookupError, RuntimeError, TypeError, ValueError) as error:
+        except Exception as error:  # Another config or release can break either in any way.
             logging.getLogger("objdet").info(
                 "objdet's own %s does not fit this model, so transformers' slower one runs it: %s",
                 config["model_type"], first_line(error),

@@ -31,16 +31,19 @@ _FIXED_EPS = 1e-6
 
 
 class _NormedConv(nn.Module):
-    """Maps are NHWC on both sides."""
+    """Maps are NHWC on both sides. A 1 x 1 is a linear layer, which int8 treats more gently."""
 
     def __init__(self, tensors: Tensors, config: Config) -> None:
         super().__init__()
-        self.conv = tensors.weights("conv").conv()
+        weights = tensors.weights("conv")
+        self.is_linear = weights.weight.shape[2] == 1
+        self.conv = weights.linear() if self.is_linear else weights.conv()
         self.norm = tensors.norm("norm", config["layer_norm_eps"], precise=False)
         self.activate = ACTIVATIONS[ACTIVATION_NAMES[config["activation_function"]]].apply
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.activate(self.norm(nhwc(self.conv(nchw(x)))))
+        x = self.conv(x) if self.is_linear else nhwc(self.conv(nchw(x)))
+        return self.activate(self.norm(x))
 
 
 class _Body(FixedStage):

@@ -23,6 +23,10 @@ from objdet.runtime.engine import Engine
 from objdet.runtime.openvino.calibration import calibration_images, stage_inputs
 from objdet.runtime.openvino.compiled import CompiledStage, import_quietly, keeping_signal_stack
 
+# The share of a channel's range that SmoothQuant moves into the weights. With DINOv2's published
+# weights, NNCF's own 0.95 leaves a third more error in the features.
+_SMOOTHING = 0.65
+
 
 def compile_stages(
     engine: Engine, parts: ModelParts, precision: str, calibration: str | os.PathLike[str] | None
@@ -79,6 +83,9 @@ def _quantise(model: Any, samples: list[list[Tensor]], stage: Stage) -> Any:
         if _is_mostly_linear(stage):
             # Norms and residual sums stay as they are, and SmoothQuant tames outlying channels.
             settings["model_type"] = nncf.ModelType.TRANSFORMER
+            settings["advanced_parameters"] = nncf.AdvancedQuantizationParameters(
+                smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=_SMOOTHING)
+            )
         if stage.keeps_int8_peaks:
             # By default a range is symmetric, and ends at the mean of the photos' maxima.
             ranges = nncf.quantization.range_estimator.RangeEstimatorParametersSet
