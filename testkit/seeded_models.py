@@ -92,7 +92,7 @@ def composite_spec():
     spec = find_model("cascade_mask_rcnn_resnet50_mmdet").spec
     network = spec.network
     network = network.replace(
-        backbone=specs.Swin(channels=16, blocks=(2, 1, 1, 1), heads=(1, 2, 2, 4), window=5),
+        backbone=specs.Swin(),
         neck=network.neck.replace(norm=specs.Norm(kind="group", groups=4)),
         # With random weights, a refined box that rounding moves to another level scores anew.
         box_head=network.box_head.replace(pooler=specs.Pooler(levels=1, sampling_ratio=2)),
@@ -125,6 +125,9 @@ def tiny_parts(name):
             blocks=(1, 1, 1, 1), group_width=8, stem_channels=8, first_stage_channels=16
         )
         network = network.replace(backbone=backbone.replace(groups=min(backbone.groups, 2)))
+    elif isinstance(getattr(network, "backbone", None), specs.Swin):
+        backbone = specs.Swin(channels=16, blocks=(2, 1, 1, 1), heads=(1, 2, 2, 4), window=5)
+        network = network.replace(backbone=backbone)
     if hasattr(network, "neck"):
         network = network.replace(neck=network.neck.replace(channels=16))
     if isinstance(network, specs.RCNN):

@@ -56,7 +56,10 @@ def _rows_at(values: Floats, places: Places) -> Floats:
 def _edges(
     logits: Floats, zoom: int, resized: tuple[int, int], width: int, height: int
 ) -> rle.Edges:
-    rows, columns = (np.flatnonzero(logits.max(axis) > 0) for axis in (1, 0))
+    # Cells further beyond the image than these do not reach into it.
+    shown = zip(logits.shape, (height, width), resized, strict=True)
+    near = logits[tuple(slice(count * side // whole + 2) for count, side, whole in shown)]
+    rows, columns = (np.flatnonzero(near.max(axis) > 0) for axis in (1, 0))
     if not rows.size:
         return rle.NO_EDGES
     down = _Axis(rows, logits.shape[0], zoom, resized[0], height)

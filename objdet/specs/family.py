@@ -1,6 +1,6 @@
 """What the rest of objdet may ask about a network, so that it never asks which family it is."""
 
-from typing import ClassVar, Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 from objdet.specs.backbones import Backbone
 from objdet.specs.base import Spec
@@ -19,8 +19,6 @@ class MaskLayout(NamedTuple):
 
 class Family(Spec):
     """A network's spec. `objdet.models` builds each `family`."""
-
-    exportable: ClassVar[bool] = True
 
     @property
     def name(self) -> str:

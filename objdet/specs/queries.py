@@ -1,7 +1,7 @@
 """The families that predict from a fixed set of queries."""
 
 import json
-from typing import ClassVar, Literal
+from typing import Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
@@ -43,8 +43,6 @@ class Transformers(Family):
     outputs: tuple[NonNegativeInt, ...]
     activation: Literal["softmax", "sigmoid"]
     masks: bool = False
-
-    exportable: ClassVar[bool] = False
 
     @property
     def uses_nms(self) -> bool:

@@ -34,7 +34,7 @@ from tests.runtime.fake_cuda import SYNCS, FakeGpu, tensors_in
 META = torch.device("meta")
 # Operations that compute something, in one forward.
 BUDGETS = {
-    COMPOSITE: 480,
+    COMPOSITE: 620,
     "cascade_mask_rcnn_resnet50_mmdet": 365,
     "detr_resnet50": 480,
     "mask_rcnn_resnet50_dcn_mmdet": 350,

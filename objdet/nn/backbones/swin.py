@@ -3,6 +3,7 @@
 Maps are NHWC inside it.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -15,18 +16,19 @@ from objdet.nn.layers import Conv, Layer, LayerNorm, Linear, nchw, nhwc
 
 # Added to the logits of cells that only a shift brought together.
 _APART = -100.0
+_PIECE_VALUES = 400_000
 
 
 class Windows(NamedTuple):
     """How maps are cut into windows. Rolling and cutting are then one copy, as is their undoing.
 
     `cells` has the cells of the padded maps, window by window, and `places` each unpadded cell's
-    place among those. `penalties` is [windows, 1, queries, keys], where there is a shift.
+    place among those. With a shift, `penalties` has one [windows, 1, queries, keys] tensor.
     """
 
     cells: Tensor
     places: Tensor
-    penalties: Tensor | None
+    penalties: list[Tensor]
 
     @classmethod
     def of(cls, x: Tensor, side: int, shift: int) -> "Windows":
@@ -40,7 +42,7 @@ class Windows(NamedTuple):
 
         cells = numbers.view(batch, rows, columns)
         places = numbers.view(batch, down, across, side, side).transpose(2, 3).reshape(cells.shape)
-        penalties = None
+        penalties = []
         if shift:
             cells, places = (
                 cells.roll((-shift, -shift), (1, 2)),
@@ -50,7 +52,7 @@ class Windows(NamedTuple):
             below, right = (torch.arange(n, device=x.device) >= n - shift for n in (rows, columns))
             pieces = cut((2 * below.long()[:, None] + right.long()).expand_as(cells))
             pieces = pieces.view(-1, 1, side * side)
-            penalties = (pieces[..., None] != pieces[..., None, :]).to(x.dtype) * _APART
+            penalties.append((pieces[..., None] != pieces[..., None, :]).to(x.dtype) * _APART)
         return cls(cut(cells), places[:, :height, :width].flatten(), penalties)
 
 
@@ -80,7 +82,7 @@ class Block(nn.Module):
     def __init__(self, spec: specs.Swin, stage: int) -> None:
         super().__init__()
         width, self.heads = spec.channels << stage, spec.heads[stage]
-        self.side, self.scale, self.head_width = spec.window, spec.scale, width // self.heads
+        self.side, self.scale = spec.window, spec.scale
         self.norm1, self.norm2 = _norm(spec, width), _norm(spec, width)
         self.qkv, self.output = Linear(width, 3 * width), Linear(width, width)
         self.positions = PositionBias(self.heads, spec.window)
@@ -90,18 +92,32 @@ class Block(nn.Module):
     def forward(self, x: Tensor, windows: Windows) -> Tensor:
         # The padding is not masked: its zeros attend, and are attended to.
         tokens = _padded(self.norm1(x), self.side).flatten(0, 2).index_select(0, windows.cells)
-        attended = self._attend(tokens, windows.penalties).index_select(0, windows.places)
-        x = self.output(attended).view_as(x).add_(x)
-        output: Tensor = self.fc2(self.fc1(self.norm2(x))).add_(x)
+        tokens = tokens.view(-1, self.side * self.side, x.shape[3])
+        attended = _in_pieces(self._attend, tokens, *windows.penalties).flatten(0, 1)
+        cells = self.output(attended.index_select(0, windows.places)).add_(x.flatten(0, 2))
+        return _in_pieces(self._feed_forward, cells).view_as(x)
+
+    def _attend(self, tokens: Tensor, *penalties: Tensor) -> Tensor:
+        qkv, bias = self.qkv(tokens), self.positions.weight[None]
+        if qkv.is_cpu:  # There, such small products are faster in fp32 than in bf16.
+            qkv, bias = qkv.float(), bias.float()
+        by_head = torch.unflatten(qkv, 2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        attended = F.scaled_dot_product_attention(
+            *by_head.unbind(), sum(penalties, bias), scale=self.scale
+        )
+        return attended.transpose(1, 2).reshape(tokens.shape).to(tokens.dtype)
+
+    def _feed_forward(self, cells: Tensor) -> Tensor:
+        output: Tensor = self.fc2(self.fc1(self.norm2(cells))).add_(cells)
         return output
 
-    def _attend(self, tokens: Tensor, penalties: Tensor | None) -> Tensor:
-        qkv = self.qkv(tokens).view(-1, self.side * self.side, 3, self.heads, self.head_width)
-        queries, keys, values = qkv.permute(2, 0, 3, 1, 4).unbind()
-        bias = self.positions.weight[None]
-        bias = bias if penalties is None else bias + penalties
-        attended = F.scaled_dot_product_attention(queries, keys, values, bias, scale=self.scale)
-        return attended.transpose(1, 2).reshape(tokens.shape)
+
+def _in_pieces(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    """On a CPU, a few rows at a time, so that what `function` makes of them stays in the cache."""
+    is_traced = torch.jit.is_tracing() or torch.compiler.is_compiling()
+    if is_traced or not tensors[0].is_cpu or (count := tensors[0].numel() // _PIECE_VALUES) < 2:
+        return function(*tensors)
+    return torch.cat(list(map(function, *(tensor.chunk(count) for tensor in tensors))))
 
 
 def _norm(spec: specs.Swin, width: int, wanted: bool = True) -> nn.Module:
