@@ -153,8 +153,10 @@ def tiny_parts(name):
     elif not isinstance(network, specs.SSD):
         side = 256 if getattr(network, "rescore", False) else 128
         size = size.replace(height=side, width=side)
-    border = spec.preprocess.border and spec.preprocess.border.replace(height=192, width=192)
+    border = spec.preprocess.border and spec.preprocess.border.replace(height=170, width=150)
     preprocess = spec.preprocess.replace(size=size, std=(58.0, 57.0, 57.0), border=border)
+    if border is not None:  # So that it has padding too.
+        preprocess = preprocess.replace(pad_to=32)
     thresholds = spec.thresholds.replace(min_score=0.3, max_detections=20)
     spec = spec.replace(network=network, preprocess=preprocess, classes=3, thresholds=thresholds)
     return seeded_parts("tiny", spec)

@@ -176,13 +176,14 @@ def _published_entry(
 ) -> ModelEntry | None:
     """The entry that publishes this very file: by checksum, or by name where none is known."""
     digest: Callable[[str], str] = cache(partial(download.file_digest, checkpoint.path))
+    # Most fine-tunes are told apart by their classes, without the cost of a hash. Counting them
+    # builds a network, so it is done once for each family, whose sizes share a classifier's layout.
+    fits: dict[str, bool] = {}
     for entry in entries:
-        spec, checksum = entry_spec(entry), entry.checksum
-        try:
-            # Most fine-tunes are told apart here, without the cost of a hash.
-            if count_classes(checkpoint.tensors, spec, ORIGINS[entry.origin]) != spec.classes:
-                continue
-        except CheckpointError:
+        family, checksum = entry_spec(entry).network.name, entry.checksum
+        if family not in fits:
+            fits[family] = _has_as_many_classes(checkpoint, entry)
+        if not fits[family]:
             continue
         if checksum and digest(checksum.algorithm).startswith(checksum.digest):
             return entry
@@ -191,3 +192,11 @@ def _published_entry(
         if not checksum and fits_labels and checkpoint.path.name == entry.source.filename:
             return entry
     return None
+
+
+def _has_as_many_classes(checkpoint: Checkpoint, entry: ModelEntry) -> bool:
+    spec = entry_spec(entry)
+    try:
+        return count_classes(checkpoint.tensors, spec, ORIGINS[entry.origin]) == spec.classes
+    except CheckpointError:
+        return False

@@ -52,7 +52,7 @@ class CspLayer(nn.Module):
         attention: bool = False,
     ) -> None:
         super().__init__()
-        width = int(outputs * expand_ratio)
+        width = max(1, int(outputs * expand_ratio))
         self.main, self.short = unit(spec, inputs, width, 1), unit(spec, inputs, width, 1)
         self.blocks = nn.Sequential(*(_Block(spec, width, residual) for _ in range(blocks)))
         self.attention = Conv(2 * width, 2 * width, 1) if attention else None

@@ -12,6 +12,7 @@ T = TypeVar("T")
 _LARGEST_NUMBER = 1e19
 _LARGEST_COUNT = 1_000_000
 _MOST_LAYERS = 64
+_LARGEST_FACTOR = 16
 
 
 def number(value: Any) -> float:
@@ -24,6 +25,13 @@ def number(value: Any) -> float:
 def positive(value: Any) -> float:
     if number(value) <= 0:
         raise ValueError("it must be above 0")
+    return float(value)
+
+
+def factor(value: Any) -> float:
+    """One that scales a network's widths or depths."""
+    if not 1 / _MOST_LAYERS <= number(value) <= _LARGEST_FACTOR:
+        raise ValueError(f"it must be from 1/{_MOST_LAYERS} to {_LARGEST_FACTOR}")
     return float(value)
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from objdet.checkpoints.configs.section import Section
 from objdet.checkpoints.configs.values import (
     count,
+    factor,
     flag,
     fraction,
     layer_count,
@@ -95,9 +96,9 @@ def _swin(section: Section) -> Swin:
         channels=section.get("embed_dims", count, 96),
         blocks=section.get("depths", list_of(layer_count, 4), (2, 2, 6, 2)),
         heads=section.get("num_heads", list_of(count, 4), (3, 6, 12, 24)),
-        window=section.get("window_size", count, 7),
+        window=section.get("window_size", layer_count, 7),
         patch=patch,
-        mlp_ratio=section.get("mlp_ratio", positive, 4.0),
+        mlp_ratio=section.get("mlp_ratio", factor, 4.0),
         qkv_bias=section.get("qkv_bias", flag, True),
         scale=section.get("qk_scale", positive, None),
         patch_norm=section.get("patch_norm", flag, True),

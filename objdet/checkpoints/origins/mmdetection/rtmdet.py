@@ -3,11 +3,11 @@
 from objdet.checkpoints.configs.section import Section
 from objdet.checkpoints.configs.values import (
     count,
+    factor,
     flag,
     fraction,
     layer_count,
     list_of,
-    positive,
     square_side,
     text,
 )
@@ -59,9 +59,7 @@ def _backbone(section: Section) -> CspNext:
     section.require(arch_ovewrite=None)  # Upstream's spelling.
     section.waive("frozen_stages norm_eval")
     channels, blocks = section.choose("arch", _STAGES, "P5")
-    widen, deepen = (section.get(f"{name}_factor", positive, 1.0) for name in ("widen", "deepen"))
-    if deepen > 10:
-        section.refuse("deepen_factor", "it must be 10 or less")
+    widen, deepen = (section.get(f"{name}_factor", factor, 1.0) for name in ("widen", "deepen"))
     pools = section.spelling("spp_kernel_sizes", "spp_kernal_sizes")
     kernels = section.get(pools, list_of(count), (5, 9, 13))
     if not all(kernel % 2 for kernel in kernels):
@@ -70,7 +68,7 @@ def _backbone(section: Section) -> CspNext:
         stem_channels=int(64 * widen),
         channels=tuple(int(width * widen) for width in channels),
         blocks=tuple(max(round(number * deepen), 1) for number in blocks),
-        expand_ratio=section.get("expand_ratio", positive, 0.5),
+        expand_ratio=section.get("expand_ratio", factor, 0.5),
         attention=section.get("channel_attention", flag, True),
         pool_kernels=kernels,
         unit=_unit(section),
@@ -85,7 +83,7 @@ def _neck(model: Section, stages: int) -> PAFPN:
         first_stage=model.section("backbone").choose("out_indices", runs, (2, 3, 4)),
         channels=section.get("out_channels", count),
         blocks=section.get("num_csp_blocks", layer_count, 3),
-        expand_ratio=section.get("expand_ratio", positive, 0.5),
+        expand_ratio=section.get("expand_ratio", factor, 0.5),
         upsample=parts.upsample_mode(section),
         unit=_unit(section),
     )
