@@ -7,7 +7,6 @@ import sys
 import time
 import weakref
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -18,13 +17,13 @@ from torch import Tensor
 # glibc unmaps a freed block of over 32 MB, and shrinks a heap that ends in twice that much. Fresh
 # pages cost as much as the layer that fills them, so large maps are recycled here.
 LARGE_BYTES = 12 * 2**20
-_MAX_SPARE_BYTES = 320 * 2**20
-_spare_blocks: list[NDArray[np.uint8]] = []
+_MAX_SPARE_BYTES = 256 * 2**20
+_spare_blocks: dict[int, NDArray[np.uint8]] = {}
 # Only glibc has it.
 _MALLOC_TRIM = getattr(ctypes.pythonapi, "malloc_trim", None) if sys.platform == "linux" else None
 _MEMORY_PAGES = Path("/proc/self/statm")
-_MAX_GROWTH_BYTES = 128 * 2**20
-_SECONDS_BETWEEN_LOOKS = 0.1
+_MAX_GROWTH_BYTES = 64 * 2**20
+_SECONDS_BETWEEN_LOOKS, _BASELINE_LOOKS = 0.1, 6
 _ALIGNMENT = 64
 
 
@@ -45,19 +44,20 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 
 def _borrow(size: int) -> NDArray[np.uint8]:
-    # A list's `pop` and `append` are atomic, and a finalizer may run at any time: so no lock.
-    with suppress(IndexError):
-        for _ in range(len(_spare_blocks)):
-            if size <= len(block := _spare_blocks.pop()) <= 3 * size:
-                return block
-            _spare_blocks.insert(0, block)
-    return np.empty(size + size // 4, np.uint8)
+    """The smallest spare block that fits; or else a new one, in place of the largest spare."""
+    # A finalizer may run at any time, so there is no lock. Taking from a dict is atomic.
+    spares = sorted((len(block), key) for key, block in _spare_blocks.copy().items())
+    for length, key in spares:
+        if length >= size and (block := _spare_blocks.pop(key, None)) is not None:
+            return block
+    if spares:
+        _spare_blocks.pop(spares[-1][1], None)
+    return np.empty(size, np.uint8)
 
 
 def _give_back(block: NDArray[np.uint8]) -> None:
-    _spare_blocks.append(block)
-    while sum(map(len, _spare_blocks[:])) > _MAX_SPARE_BYTES:
-        del _spare_blocks[:1]
+    if len(block) + sum(map(len, _spare_blocks.copy().values())) <= _MAX_SPARE_BYTES:
+        _spare_blocks[id(block)] = block
 
 
 class _Heap:
@@ -69,8 +69,8 @@ class _Heap:
 
     def __init__(self) -> None:
         self.can_trim = _MALLOC_TRIM is not None and _MEMORY_PAGES.exists()
-        # Taken one batch after a trim, so that it includes what a batch needs.
-        self.baseline: int | None = None
+        # The most over the first looks after a trim, so that it includes what batches need.
+        self.baseline, self.looks = 0, 0
         self.next_look = 0.0
         # glibc keeps freed blocks up to the size of the largest so far. Until then it unmaps
         # a small model's maps, and every image pays for fresh pages.
@@ -81,10 +81,11 @@ class _Heap:
             return
         self.next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
         resident = int(_MEMORY_PAGES.read_bytes().split()[1]) * mmap.PAGESIZE
-        baseline = self.baseline = min(resident, self.baseline or resident)
-        if resident > baseline + _MAX_GROWTH_BYTES:
+        self.looks += 1
+        self.baseline = (max if self.looks <= _BASELINE_LOOKS else min)(self.baseline, resident)
+        if resident > self.baseline + _MAX_GROWTH_BYTES:
             _MALLOC_TRIM(ctypes.c_size_t(0))
-            self.baseline = None
+            self.baseline, self.looks = 0, 0
 
 
 trim_if_grown = _Heap().trim_if_grown
