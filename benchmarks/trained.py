@@ -3,8 +3,12 @@
     python -m benchmarks.trained DATASET OUTPUT [--models NAME ...] [--epochs N]
 
 Each is an ImageNet ResNet-50 under a new, narrow neck and head, trained on the dataset's `train`
-split and scored on its `test`. With `--same-photos N`, it learns N photos and is scored on those,
-which tests the mechanism only. A run that finished in OUTPUT is only measured again.
+split and scored on its `test`, then on all its photos. With `--same-photos N`, it learns N photos
+and is scored on those, which tests the mechanism only. A run that finished in OUTPUT is only
+measured again.
+
+Any rounding moves some boxes across AP's thresholds, either way. So each change from torch's fp32
+comes with its standard error, from a paired bootstrap over the photos.
 """
 
 import argparse
@@ -14,8 +18,10 @@ import shutil
 import sys
 import tempfile
 from contextlib import redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors.torch import load_file
 
@@ -25,6 +31,7 @@ from objdet.checkpoints.keys import Keys, resnet_rules
 from objdet.checkpoints.parts import ModelParts
 from objdet.checkpoints.saved import save_model
 from objdet.datasets import read_dataset
+from objdet.evaluation.evaluate import measure
 from objdet.models import build_network
 from objdet.nn.layers import BatchNorm, Layer
 from objdet.zoo.manifest import find_model
@@ -45,6 +52,7 @@ SETTINGS = [
 BACKBONE = Repository("timm/resnet50.a1_in1k", weights=("model.safetensors",))
 WIDTH = 64
 CALIBRATION_IMAGES = 16
+RESAMPLES = 20
 
 
 def narrow_spec(name, classes):
@@ -116,20 +124,40 @@ def first_photos(annotations, count, folder):
     return folder / "instances.json"
 
 
-def measure(name, model, training, scored):
-    """int8 is calibrated on training images."""
-    with tempfile.TemporaryDirectory() as folder:
+def predictions(model, backend, precision, training, samples):
+    """The model as loaded, and its result for each sample. int8 is calibrated on `training`."""
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
         for sample in training.samples[:CALIBRATION_IMAGES]:
             shutil.copy(sample.path, folder)
-        for backend, precision in SETTINGS:
-            options = {"calibration": folder} if precision == "int8" else {}
-            with redirect_stdout(sys.stderr):
-                loaded = objdet.load(
-                    model, device="cpu", backend=backend, precision=precision, **options
-                )
-                found = objdet.evaluate(loaded, scored, progress=False)
-            masks = f"{found.mask.ap:.2f}" if found.mask else ""
-            row = name, loaded.backend, loaded.precision, f"{found.box.ap:.2f}", masks
+        options = {"calibration": folder} if precision == "int8" else {}
+        loaded = objdet.load(model, device="cpu", backend=backend, precision=precision, **options)
+    results = loaded.for_evaluation().predict_many([sample.path for sample in samples])
+    return loaded, dict(zip(samples, results, strict=True))
+
+
+def resampled_aps(model, results, dataset):
+    """[1 + RESAMPLES, box and maybe mask] AP: on the dataset, then on draws of its photos."""
+    count, aps = len(dataset.samples), []
+    for draw in [range(count), *np.random.default_rng(0).integers(0, count, (RESAMPLES, count))]:
+        drawn = replace(dataset, samples=tuple(dataset.samples[index] for index in draw))
+        found = [results[sample] for sample in drawn.samples]
+        report = measure(drawn, found, model.labels, has_masks=model.has_masks)
+        aps.append([part.ap for part in (report.box, report.mask) if part])
+    return np.array(aps)
+
+
+def compare(name, model, training, scored):
+    """Print each setting's AP on each dataset of `scored`, and its change from the first's."""
+    samples = list(dict.fromkeys(one for dataset in scored.values() for one in dataset.samples))
+    first = {}
+    for backend, precision in SETTINGS:
+        loaded, results = predictions(model, backend, precision, training, samples)
+        for photos, dataset in scored.items():
+            aps = resampled_aps(loaded, results, dataset)
+            changes = aps - first.setdefault(photos, aps)
+            figures = zip(aps[0], changes[0], changes[1:].std(0, ddof=1), strict=True)
+            cells = [f"{ap:.2f} | {change:+.2f} ± {error:.2f}" for ap, change, error in figures]
+            row = name, loaded.backend, loaded.precision, photos, *cells
             print(f"| {' | '.join(row)} |", flush=True)
 
 
@@ -145,13 +173,17 @@ def main():
     dataset, recipe = options.dataset, {}
     if options.same_photos:
         dataset = first_photos(dataset, options.same_photos, options.output / "photos")
-        training = scored = read_dataset(dataset)
+        training = read_dataset(dataset)
+        scored = {"same": training}
         recipe = {"validation": dataset, "augment": False, "mirror": False}
     else:
-        training, scored = (read_dataset(dataset, split=split) for split in ("train", "test"))
+        training, val, test = (read_dataset(dataset, split=s) for s in ("train", "val", "test"))
+        everything = replace(test, samples=training.samples + val.samples + test.samples)
+        scored = {"test": test, "all": everything}
     options.output.mkdir(parents=True, exist_ok=True)
 
-    print("| Model | Backend | Precision | Box AP | Mask AP |\n|---|---|---|--:|--:|")
+    print("| Model | Backend | Precision | Photos | Box AP | Change | Mask AP | Change |")
+    print("|---|---|---|---|--:|--:|--:|--:|")
     for name in options.models:
         start, run = options.output / f"{name}.safetensors", options.output / name
         save_model(untrained(name, training.labels), start)
@@ -166,7 +198,7 @@ def main():
             backend="torch",
             **recipe,
         )
-        measure(name, run / "model.safetensors", training, scored)
+        compare(name, run / "model.safetensors", training, scored)
 
 
 if __name__ == "__main__":
