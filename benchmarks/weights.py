@@ -49,10 +49,10 @@ def _recorded_layout(name):
     def tensors(case):
         return seeded_state_dict(REFERENCE / "cases" / case / "layout.json")
 
+    if name.startswith("rtmdet"):
+        return dict(PlainRTMDet(published_rtmdet(name), PHOTOS["landscape.jpg"], 20).tensors)
     if (REFERENCE / "cases" / name).exists():
         return tensors(name)
-    if name.startswith("rtmdet"):
-        return dict(PlainRTMDet(published_rtmdet(name), PHOTOS["landscape.jpg"]).tensors)
     # The other R-CNNs are their origin's recorded one, with more or wider blocks, or no masks.
     found = tensors(f"mask_rcnn_resnet50_{name.rpartition('_')[2]}")
     for block in range(6, 23) if "101" in name else ():

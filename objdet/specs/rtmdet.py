@@ -100,5 +100,10 @@ class RTMDet(Family):
         return is_plain and not (head.objectness or self.masks)
 
     @property
+    def suits_openvino(self) -> bool:
+        """Wider layers gain more from Winograd's method, which it lacks."""
+        return self.neck.channels <= 128
+
+    @property
     def depth(self) -> int:
         return super().depth + self.neck.blocks + self.head.depth

@@ -16,9 +16,10 @@ _STAGES = {
 
 
 class PlainRTMDet:
-    def __init__(self, config, photo):
-        """Its tensors are made on `photo`, where it then finds a few dozen objects."""
-        self.config, self.tensors = config, Tensors()
+    def __init__(self, config, photo, objects=60):
+        """Its tensors are made on `photo`, where it then finds about that many `objects`."""
+        # Around 0, each SiLU would magnify the differences between photos.
+        self.config, self.tensors = config, Tensors(shift=1.0)
         self.backbone, self.neck, self.head, self.test = (
             config["model"][part] for part in ("backbone", "neck", "bbox_head", "test_cfg")
         )
@@ -27,7 +28,7 @@ class PlainRTMDet:
         logits = [self.predict(*pair)[0].logit() for pair in enumerate(levels)]
         if not self.head.get("with_objectness", not self.has_masks):
             self.tensors.thin_out(
-                [f"bbox_head.rtm_cls.{n}.bias" for n in range(len(levels))], logits
+                [f"bbox_head.rtm_cls.{n}.bias" for n in range(len(levels))], logits, objects
             )
         if self.has_masks:
             self.prototypes(levels)

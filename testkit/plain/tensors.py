@@ -7,7 +7,14 @@ from testkit.reference.seeded import seeded_tensor
 
 
 class Tensors(dict):
-    """A new layer is seeded, and scaled so that its first output has the given `spread`."""
+    """A new layer is seeded, and scaled so that its first output has the given `spread`.
+
+    `shift` is the mean of BatchNorm's biases.
+    """
+
+    def __init__(self, shift=0.0):
+        super().__init__()
+        self.shift = shift
 
     def seeded(self, key, *shape, mean=0.0, std=0.1):
         if key not in self:
@@ -45,7 +52,8 @@ class Tensors(dict):
         mean = self.seeded(f"{statistics}.running_mean", width)
         variance = self.seeded(f"{statistics}.running_var", width, mean=0.01, std=0.001)
         weight = self.seeded(f"{key}.weight", width, mean=0.1, std=0.01)
-        return F.batch_norm(x, mean, variance, weight, self.seeded(f"{key}.bias", width), eps=eps)
+        bias = self.seeded(f"{key}.bias", width, mean=self.shift)
+        return F.batch_norm(x, mean, variance, weight, bias, eps=eps)
 
     def group_norm(self, key, x, groups, eps=1e-5):
         return F.group_norm(x, groups, *self.affine(key, x.shape[1]), eps)
@@ -54,7 +62,7 @@ class Tensors(dict):
         """Over the last dimension."""
         return F.layer_norm(x, x.shape[-1:], *self.affine(key, x.shape[-1]), eps)
 
-    def thin_out(self, keys, logits, count=60):
+    def thin_out(self, keys, logits, count):
         """Lower the biases at `keys`, so that about `count` of their `logits` score above 0.3."""
         excess = torch.cat([x.flatten() for x in logits]).topk(count).values[-1] + 0.85
         for key in keys:
