@@ -86,6 +86,16 @@ _RESNET_18 = {
     "hidden_expansion": 0.5,
     "decoder_in_channels": [32] * 3,
 }
+_RF_DETR_NANO = {
+    **_RF_DETR,
+    # Its position embeddings are for another size.
+    "backbone_config": {**_RF_DETR["backbone_config"], "image_size": 128},
+    "d_model": 64,
+    "decoder_ffn_dim": 64,
+    "intermediate_size": 64,
+    "c2f_num_blocks": 1,
+    "group_detr": 2,
+}
 # Wide enough for cells that are too near the edge to propose a box.
 _OBLONG = {"size": {"height": 96, "width": 448}}
 
@@ -93,8 +103,8 @@ _OBLONG = {"size": {"height": 96, "width": 448}}
 TINY = {
     "d_fine": ("DFineForObjectDetection", _DFINE_NANO, "RTDetr", _SQUARE),
     "rt_detr_v2": ("RTDetrV2ForObjectDetection", _RESNET_18, "RTDetr", _OBLONG),
-    "rf_detr": SMALL["rf_detr"],
-    "rf_detr_seg": SMALL["rf_detr_seg"],
+    "rf_detr": ("RfDetrForObjectDetection", _RF_DETR_NANO, "RfDetr", _SQUARE),
+    "rf_detr_seg": ("RfDetrForInstanceSegmentation", _RF_DETR_NANO, "RfDetr", _SQUARE),
 }
 
 

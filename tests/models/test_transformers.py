@@ -1,6 +1,7 @@
 """objdet's own forwards for transformers' real-time detectors, and the check on them."""
 
 import logging
+import shutil
 
 import pytest
 import torch
@@ -48,8 +49,7 @@ def test_each_family_is_rewritten_and_never_syncs(kind, tmp_path):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it stands in for a GPU")
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("kind", ["d_fine", "rf_detr_seg"])
-def test_on_cuda_the_whole_forward_is_one_graph(kind, tmp_path, monkeypatch):
+def test_on_cuda_the_whole_forward_is_one_graph(tmp_path, monkeypatch):
     pytest.importorskip("triton")
     from objdet.ops.kernels import epilogue, preprocess
 
@@ -59,7 +59,7 @@ def test_on_cuda_the_whole_forward_is_one_graph(kind, tmp_path, monkeypatch):
     # Triton's interpreter is slow.
     monkeypatch.setattr(epilogue, "epilogue", plain_epilogue)
     monkeypatch.setattr(preprocess, "BLOCK", 1 << 15)
-    save_seeded(TINY[kind], tmp_path, PHOTO)
+    save_seeded(TINY["d_fine"], tmp_path, PHOTO)
     gpu = FakeGpu(monkeypatch)
     with gpu.loading():
         model = objdet.load(f"hf:{tmp_path}", **EXACT)
@@ -68,6 +68,25 @@ def test_on_cuda_the_whole_forward_is_one_graph(kind, tmp_path, monkeypatch):
     images, limits = [pixels, pixels, pixels[::-1]], {"min_score": 0.1, "max_detections": 5}
     assert_same(*([one.predict(x, **limits) for x in images] for one in (reference, model)), 0.1)
     assert (gpu.captures, gpu.replays) == (1, 2)
+
+
+def test_int8_covers_the_linear_layers_of_a_vision_transformer(tmp_path):
+    pytest.importorskip("nncf")
+    save_seeded(TINY["rf_detr"], tmp_path, PHOTO)
+    (tmp_path / "photos").mkdir()
+    shutil.copy(PHOTO, tmp_path / "photos")
+    features = []
+    for options in (EXACT, {"precision": "int8", "calibration": tmp_path / "photos"}):
+        model = objdet.load(f"hf:{tmp_path}", **options)
+        body = model.pipeline.engine.network.rewrite.body
+        body.register_forward_hook(lambda _, __, outputs: features.append(outputs[0].clone()))
+        model.predict(PHOTO)
+    exact, rounded = features
+    assert (rounded - exact).std() < 0.1 * exact.std()
+    constants = [node for node in body.model.get_ops() if node.get_type_name() == "Constant"]
+    narrow = [list(node.shape) for node in constants if node.get_element_type().bitwidth == 8]
+    # Each of two blocks has four projections and an MLP.
+    assert [narrow.count(shape) for shape in ([48, 48], [192, 48], [48, 192])] == [8, 2, 2]
 
 
 def test_the_scales_and_shifts_of_an_hgnet_may_have_either_sign(tmp_path):

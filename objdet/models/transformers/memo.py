@@ -2,13 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
 from contextlib import suppress
 from importlib.metadata import version
 from typing import Any
-
-import torch
-from torch import Tensor
 
 from objdet.errors import ObjdetError
 from objdet.files.atomic import replacing
@@ -43,11 +39,3 @@ class Memo:
                 self.path.parent.mkdir(parents=True, exist_ok=True)
                 with replacing(self.path, sync=False) as draft:
                     draft.write_text(json.dumps(value))
-
-
-def tensors_digest(tensors: Mapping[str, Tensor]) -> str:
-    digest = hashlib.sha256()
-    for key, tensor in sorted(tensors.items()):
-        digest.update(f"{key}{tuple(tensor.shape)}".encode())
-        digest.update(tensor.flatten().view(torch.uint8).numpy().data)
-    return digest.hexdigest()

@@ -15,13 +15,14 @@ from objdet.errors import ObjdetError, first_line
 from objdet.models.base import Floats, Network, Output, Request, whole_image_mask
 from objdet.models.dense import select_best_class
 from objdet.models.detr import QueryHeads, decode_queries
-from objdet.models.transformers.memo import Memo, tensors_digest
+from objdet.models.transformers.memo import Memo
 from objdet.models.transformers.original import KEY_PREFIX, build_original, tensor_shapes
 from objdet.models.transformers.probing import probe, probe_image
 from objdet.models.transformers.rewrite import Config, Rewrite
 from objdet.models.transformers.rf_detr import RfDetr
 from objdet.models.transformers.rt_detr import DFine, RtDetr
 from objdet.models.transformers.tensors import Tensors
+from objdet.nn.digest import tensors_digest
 from objdet.nn.foreign import adapt
 from objdet.nn.layers import nchw
 from objdet.nn.stages import stages_of

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from objdet.checkpoints.parts import ModelParts
 from objdet.files.cache import cache_dir
 from objdet.files.digests import code_digest, file_digest
-from objdet.models.transformers.memo import tensors_digest
+from objdet.nn.digest import tensors_digest
 from objdet.nn.layers import Affine, Conv, Linear
 from objdet.nn.stages import Stage, stages_of
 from objdet.runtime.engine import Engine
