@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from os import PathLike
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -119,12 +120,11 @@ def export_onnx(
     write_file(path, program.model_proto.SerializeToString(), "export")
 
 
-def _is_all_true(flags):  # type: ignore[no-untyped-def]  # The exporter reads annotations.
+def _is_all_true(flags: Any) -> Any:
     """transformers' checks of shapes use it, and the exporter lacks it."""
-    from onnxscript import BOOL, INT32, opset18
-
-    least = opset18.ReduceMin(opset18.Cast(flags, to=INT32.dtype), keepdims=0)
-    return opset18.Cast(least, to=BOOL.dtype)
+    onnx = import_extra("onnxscript", "onnx", "exporting to ONNX")
+    least = onnx.opset18.ReduceMin(onnx.opset18.Cast(flags, to=onnx.INT32.dtype), keepdims=0)
+    return onnx.opset18.Cast(least, to=onnx.BOOL.dtype)
 
 
 def _metadata(parts: ModelParts, thresholds: specs.Thresholds) -> dict[str, str]:

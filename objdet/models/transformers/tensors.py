@@ -55,8 +55,8 @@ class Weights(NamedTuple):
     ) -> Conv:
         outputs, inputs, kernel, _ = self.weight.shape
         groups = outputs if depthwise else 1
-        geometry = {"stride": stride, "padding": (kernel - 1) // 2, "groups": groups}
-        layer = Conv(inputs * groups, outputs, kernel, activation, precise=False, **geometry)
+        shape, padding = (inputs * groups, outputs, kernel), (kernel - 1) // 2
+        layer = Conv(*shape, activation, stride=stride, padding=padding, groups=groups)
         layer.weight, layer.bias = self.weight.contiguous(), self.bias
         return layer
 
