@@ -77,7 +77,7 @@ def video(size, folder):
     pictures = [scene.crop((4 * n, 0, 4 * n + width, height)) for n in range(FRAMES)]
     with av.open(source := folder / "source.mp4", "w") as container:
         stream = container.add_stream("libx264", 30, {"preset": "veryfast"})
-        stream.width, stream.height = size
+        stream.codec_context.width, stream.codec_context.height = size
         for frame in [*map(av.VideoFrame.from_image, pictures), None]:
             container.mux(stream.encode(frame))
 

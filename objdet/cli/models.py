@@ -3,6 +3,7 @@
 import shutil
 import sys
 import textwrap
+from itertools import product
 from typing import Annotated
 
 from typer import Argument
@@ -38,8 +39,8 @@ def models() -> None:
         for entry in entries
     ]
     width = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
-    for header in _HEADERS:
-        lines = report.table_lines([header, *(row[: len(header)] for row in rows)], (1, 2, 3))
+    for header, gap in product(_HEADERS, ("  ", " ")):
+        lines = report.table_lines([header, *(row[: len(header)] for row in rows)], (1, 2, 3), gap)
         if max(map(len, lines)) <= width:
             break
     print(*lines, sep="\n", flush=True)

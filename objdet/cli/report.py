@@ -18,7 +18,9 @@ def print_table(rows: Iterable[Sequence[object]], right_aligned: Container[int] 
     print(*table_lines(rows, right_aligned), sep="\n")
 
 
-def table_lines(rows: Iterable[Sequence[object]], right_aligned: Container[int] = ()) -> list[str]:
+def table_lines(
+    rows: Iterable[Sequence[object]], right_aligned: Container[int] = (), gap: str = "  "
+) -> list[str]:
     """Plain columns that are never wrapped or cut, so that `grep` and `cut` work on them."""
     from rich.cells import cell_len  # A Chinese character takes two cells.
 
@@ -29,7 +31,7 @@ def table_lines(rows: Iterable[Sequence[object]], right_aligned: Container[int] 
         padding = " " * (widths[column] - cell_len(text))
         return padding + text if column in right_aligned else text + padding
 
-    return ["  ".join(padded(*pair) for pair in enumerate(row)).rstrip() for row in cells]
+    return [gap.join(padded(*pair) for pair in enumerate(row)).rstrip() for row in cells]
 
 
 def report_summary(summary: "Summary", *, with_counts: bool) -> None:

@@ -47,7 +47,7 @@ def open_video(path: str | os.PathLike[str]) -> Iterator[Any]:
     """The file's main video stream; FFmpeg's errors inside the block become ours."""
     check_is_file(path)
     try:
-        with pyav().open(file_url(path), metadata_errors="replace") as container:
+        with pyav().open(file_url(path)) as container:
             stream = container.streams.best("video")
             if stream is None or stream.codec_context is None:
                 raise ImageError(f"cannot read {path}: it holds no video that FFmpeg can decode")

@@ -34,7 +34,7 @@ class Decoder:
     """Iterate once. Then `lost_at_end`, `is_cut` and `end` say how the video ended."""
 
     def __init__(self, stream: Any) -> None:
-        stream.thread_type = "AUTO"
+        stream.codec_context.thread_type = "AUTO"
         self.lost_at_end, self.is_cut, self.end = 0, False, 0.0
         self._stream = stream
         self._interval = 1 / float(frame_rate(stream))

@@ -73,8 +73,8 @@ class VideoWriter:
             stream = self._stream or self._start(width=pixels.shape[1], height=pixels.shape[0])
             frame = self._converter.reformat(
                 pyav().VideoFrame.from_ndarray(pixels, "rgb24"),
-                stream.width,
-                stream.height,
+                stream.codec_context.width,
+                stream.codec_context.height,
                 "yuv420p",
                 dst_colorspace="ITU709",
                 dst_color_range="MPEG",
@@ -97,8 +97,8 @@ class VideoWriter:
     def _start(self, width: int, height: int) -> Any:
         container = self._cleanup.enter_context(pyav().open(file_url(self._path), "w"))
         stream = container.add_stream("libx264", self._rate, dict(_X264_OPTIONS))
-        stream.width, stream.height, stream.pix_fmt = width, height, "yuv420p"
         codec = stream.codec_context
+        codec.width, codec.height, codec.pix_fmt = width, height, "yuv420p"
         codec.time_base = _TIME_BASE
         codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
         shown_aspect = self._frame_aspect * self._pixel_aspect

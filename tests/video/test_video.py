@@ -20,7 +20,7 @@ def save_clip(
 ):
     with av.open(f"file:{path}", "w", options=options) as container:
         stream = container.add_stream(codec, rate)
-        stream.height, stream.width = pictures[0].shape[:2]
+        stream.codec_context.height, stream.codec_context.width = pictures[0].shape[:2]
         if aspect:
             stream.codec_context.sample_aspect_ratio = aspect
         if matrix:
@@ -151,7 +151,7 @@ def test_a_cut_video_gives_its_frames_and_then_an_error(tmp_path, name):
 def test_sound_that_outlasts_the_picture_is_not_a_cut(tmp_path):
     with av.open(tmp_path / "a.mp4", "w") as container:
         video, sound = container.add_stream("libx264", 10), container.add_stream("aac", 8000)
-        video.width, video.height = 48, 32
+        video.codec_context.width, video.codec_context.height = 48, 32
         silence = av.AudioFrame.from_ndarray(np.zeros((1, 24_000), np.float32), "fltp", "mono")
         silence.sample_rate, silence.pts = 8000, 0
         container.mux(video.encode(av.VideoFrame.from_ndarray(UPRIGHT, "rgb24")) + video.encode())
@@ -287,13 +287,16 @@ def test_anamorphic_video_is_written_to_play_in_shape(
         writer.write(picture.resize(resized or picture.size), 0)
     with av.open(tmp_path / name) as container:
         stream = container.streams.video[0]
-        assert stream.width * stream.sample_aspect_ratio / stream.height == pytest.approx(shown)
+        assert (
+            stream.codec_context.width * stream.sample_aspect_ratio / stream.codec_context.height
+            == pytest.approx(shown)
+        )
 
 
 def save_deep_clip(path, picture, layout, transfer=2):
     with av.open(path, "w") as container:
         stream = container.add_stream("ffv1", 10, height=len(picture), width=picture.shape[1])
-        stream.pix_fmt = "gray16le" if layout == "gray16le" else "gbrp10le"
+        stream.codec_context.pix_fmt = "gray16le" if layout == "gray16le" else "gbrp10le"
         frame = av.VideoFrame.from_ndarray(picture.round().astype(np.uint16), layout)
         stream.codec_context.color_trc = frame.color_trc = transfer
         container.mux(stream.encode(frame) + stream.encode())
@@ -324,3 +327,11 @@ def test_typescript_and_pipes_are_not_video(tmp_path):
             read_frames(pipe)
         with pytest.raises(ImageError, match="pipe"):
             VideoWriter(tmp_path / "b.mp4", like=pipe)
+
+
+def test_a_title_that_is_not_utf_8_does_no_harm(tmp_path):
+    path = save_clip(tmp_path / "a.avi", greys(3), codec="mpeg4")
+    content = path.read_bytes()
+    assert b"Lavf" in content
+    path.write_bytes(content.replace(b"Lavf", "Café".encode("latin-1")))
+    assert [frame.index for frame in read_frames(path)] == [0, 1, 2]
