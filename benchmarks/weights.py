@@ -16,6 +16,9 @@ from testkit.reference.configs import published_rtmdet
 from testkit.reference.seeded import seeded_state_dict
 from testkit.seeded_models import PHOTOS, REFERENCE
 
+# In one sample photo, for the families whose weights are made on it.
+OBJECTS = 20
+
 
 def weights_for(name, folder, photos=None):
     """A file or folder to pass as `weights=`, made once; None for the published weights."""
@@ -35,7 +38,7 @@ def weights_for(name, folder, photos=None):
     if entry.spec is None:
         from testkit.transformers_models import save_seeded
 
-        save_seeded(TRANSFORMERS[name], path, PHOTOS["landscape.jpg"], coco.LABELS)
+        save_seeded(TRANSFORMERS[name], path, PHOTOS["landscape.jpg"], coco.LABELS, OBJECTS)
     elif entry.origin == "torchvision":
         from testkit.torchvision_models import seeded
 
@@ -50,7 +53,7 @@ def _recorded_layout(name):
         return seeded_state_dict(REFERENCE / "cases" / case / "layout.json")
 
     if name.startswith("rtmdet"):
-        return dict(PlainRTMDet(published_rtmdet(name), PHOTOS["landscape.jpg"], 20).tensors)
+        return dict(PlainRTMDet(published_rtmdet(name), PHOTOS["landscape.jpg"], OBJECTS).tensors)
     if (REFERENCE / "cases" / name).exists():
         return tensors(name)
     # The other R-CNNs are their origin's recorded one, with more or wider blocks, or no masks.

@@ -1,6 +1,7 @@
 """DETR's post-norm transformer. Positions join queries and keys in every layer, never values."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -9,34 +10,30 @@ from torch.nn import functional as F
 from objdet import specs
 from objdet.nn.layers import Layer, LayerNorm, Linear
 
-_HAS_AMX = getattr(torch.cpu, "_is_amx_tile_supported", bool)()
-# Made at once. More would leave the cache.
-_MAX_LOGITS = 2_500_000
 
+class Attend(nn.Module):
+    """Multi-head attention. Each tensor is [batch, tokens, width], and so is the result.
 
-def attend(queries: Tensor, keys: Tensor, values: Tensor, heads: int) -> Tensor:
-    """Multi-head attention. Each tensor is [batch, tokens, width], and so is the result."""
-    q, k, v = (part.unflatten(2, (heads, -1)).transpose(1, 2) for part in (queries, keys, values))
-    if q.requires_grad and q.is_cpu:
-        # There, PyTorch's backward pass is twice as fast in fp32 as in bf16.
-        with torch.autocast("cpu", enabled=False):
-            attended = F.scaled_dot_product_attention(q.float(), k.float(), v.float())
-    elif q.is_cpu and q.dtype == torch.bfloat16 and not _HAS_AMX:
-        attended = _attend_by_products(q, k, v)
-    else:
-        attended = F.scaled_dot_product_attention(q, k, v)
-    return attended.transpose(1, 2).flatten(2)
+    A runtime may set `fused` to a faster way, which gives None for inputs that it does not suit.
+    """
 
+    def __init__(self, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.fused: Callable[[Tensor, Tensor, Tensor], Tensor | None] | None = None
 
-def _attend_by_products(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """Twice as fast as PyTorch's kernel, which without AMX does not use the bf16 instructions."""
-    # The softmax does not see a shift of all keys, and smaller logits lose less to rounding.
-    keys = (k - k.mean(2, keepdim=True)).mul_(k.shape[3] ** -0.5).mT.contiguous()
-    values, parts = v.contiguous(), []
-    for queries in q.chunk(math.ceil(q.shape[:3].numel() * k.shape[2] / _MAX_LOGITS), dim=2):
-        logits = queries @ keys
-        parts.append(torch.softmax(logits, 3, out=logits) @ values)
-    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=2)
+    def forward(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        q, k, v = (part.unflatten(2, (self.heads, -1)) for part in (queries, keys, values))
+        if self.fused and (attended := self.fused(q, k, v)) is not None:
+            return attended.flatten(2)
+        q, k, v = (part.transpose(1, 2) for part in (q, k, v))
+        if q.requires_grad and q.is_cpu:
+            # There, PyTorch's backward pass is twice as fast in fp32 as in bf16.
+            with torch.autocast("cpu", enabled=False):
+                attended = F.scaled_dot_product_attention(q.float(), k.float(), v.float())
+        else:
+            attended = F.scaled_dot_product_attention(q, k, v)
+        return attended.transpose(1, 2).flatten(2)
 
 
 class Norm(Layer):
@@ -54,14 +51,14 @@ class Norm(Layer):
 class Attention(nn.Module):
     def __init__(self, spec: specs.Detr) -> None:
         super().__init__()
-        self.heads = spec.heads
+        self.attend = Attend(spec.heads)
         self.query, self.key, self.value, self.output = (
             Linear(spec.width, spec.width) for _ in range(4)
         )
         self.norm = LayerNorm(spec.width)
 
     def forward(self, x: Tensor, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        attended = attend(self.query(queries), self.key(keys), self.value(values), self.heads)
+        attended = self.attend(self.query(queries), self.key(keys), self.value(values))
         normalised: Tensor = self.norm(x + self.output(attended))
         return normalised
 

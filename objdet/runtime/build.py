@@ -11,7 +11,7 @@ from objdet.models import build_network
 from objdet.models.base import Network
 from objdet.nn.layers import Affine, Conv, Layer
 from objdet.nn.stages import stages_of
-from objdet.runtime import onednn, openmp, winograd
+from objdet.runtime import attention, onednn, openmp, winograd
 from objdet.runtime.cpu import CpuEngine
 from objdet.runtime.engine import Engine
 from objdet.runtime.forking import no_fork
@@ -63,6 +63,8 @@ def build_engine(parts: ModelParts, target: Target) -> Engine:
             layer.weight = layer.weight.to("meta")
         _narrow(layer, own)
     winograd.speed_up(layer for layer in network.modules() if isinstance(layer, Conv))
+    if fusable:
+        attention.speed_up(network, dtype)
     if network.takes_bytes and device.type == "cpu":
         engine.input_dtype = dtype
     if device.type == "cpu" and target.backend == "torch" and _is_small(network):

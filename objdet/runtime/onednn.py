@@ -9,7 +9,7 @@ import math
 import platform
 from collections.abc import Callable
 from functools import cache, lru_cache
-from typing import NamedTuple, get_args
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 import torch
@@ -30,6 +30,10 @@ _RECENT_SHAPES = 16
 
 def is_x86() -> bool:
     return platform.machine().lower() in ("x86_64", "amd64")
+
+
+def has_amx() -> bool:
+    return bool(getattr(torch.cpu, "_is_amx_tile_supported", bool)())
 
 
 @cache
@@ -74,6 +78,13 @@ def _try_operators(dtype: torch.dtype) -> None:
         actual = fuse(layer, dtype)(x.to(dtype), addend)
         if not torch.allclose(actual.float(), layer(x, residual), rtol=0.01, atol=1e-3):
             raise RuntimeError("a test layer gave a wrong answer")
+    rows, weights, bias = integers(5, 4), integers(2, 3, 2), integers(6)
+    expected = (
+        torch.einsum("rgi,goi->rgo", rows.view(5, 2, 2), weights).flatten(1) + bias
+    ).sigmoid()
+    actual = grouped_product(rows.to(dtype), weights.to(dtype), bias.to(dtype), "sigmoid")
+    if not torch.allclose(actual.float(), expected, rtol=0.01, atol=0):
+        raise RuntimeError("a test product gave a wrong answer")
 
 
 def fuse(layer: Affine, dtype: torch.dtype, keep_nan: bool = False) -> Fused:
@@ -137,6 +148,16 @@ class Pointwise:
         x = nchw(pixels[None, None])
         weight, convolve = self.packed.for_input(x.shape), torch.ops.mkldnn._convolution_pointwise
         return nhwc(convolve.default(x, weight, self.bias, *self.geometry, "none", (), ""))[0, 0]
+
+
+def grouped_product(
+    rows: Tensor, weights: Tensor, bias: Tensor | None, then: Literal["none", "sigmoid"] = "none"
+) -> Tensor:
+    """[rows, groups * inputs] by [groups, outputs, inputs] weights that are used only once."""
+    geometry = _Geometry((0, 0), (1, 1), (1, 1), len(weights))
+    x, weight = nchw(rows[None, None]), weights.flatten(0, 1)[..., None, None]
+    convolve = torch.ops.mkldnn._convolution_pointwise.default
+    return nhwc(convolve(x, weight, bias, *geometry, then, (), ""))[0, 0]
 
 
 class _Call(NamedTuple):

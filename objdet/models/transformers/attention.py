@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from objdet.models.transformers.tensors import Tensors, Weights
 from objdet.nn.deformable import PointSampler
-from objdet.nn.transformer import attend
+from objdet.nn.transformer import Attend
 from objdet.ops.resize import Size
 
 
@@ -16,14 +16,14 @@ class SelfAttention(nn.Module):
 
     def __init__(self, tensors: Tensors, heads: int) -> None:
         super().__init__()
-        self.heads = heads
+        self.attend = Attend(heads)
         self.query_key = Weights.joined(*map(tensors.weights, ("q_proj", "k_proj"))).linear()
         self.value = tensors.weights("v_proj").linear()
         self.output = tensors.weights("o_proj").linear()
 
     def forward(self, x: Tensor, positions: Tensor) -> Tensor:
         queries, keys = self.query_key(x + positions).chunk(2, dim=-1)
-        output: Tensor = self.output(attend(queries, keys, self.value(x), self.heads))
+        output: Tensor = self.output(self.attend(queries, keys, self.value(x)))
         return output
 
 

@@ -9,13 +9,13 @@ from torch.nn import functional as F
 from objdet.models.transformers.rewrite import Config
 from objdet.models.transformers.tensors import ACTIVATION_NAMES, Tensors, Weights
 from objdet.nn.layers import nchw, nhwc
-from objdet.nn.transformer import attend
+from objdet.nn.transformer import Attend
 
 
 class _Block(nn.Module):
     def __init__(self, tensors: Tensors, config: Config, windowed: bool) -> None:
         super().__init__()
-        self.heads, self.windowed = config["num_attention_heads"], windowed
+        self.attend, self.windowed = Attend(config["num_attention_heads"]), windowed
         attention, mlp = tensors / "attention", tensors / "mlp"
         self.norm1, self.norm2 = (tensors.norm(f"norm{n}", config["layer_norm_eps"]) for n in "12")
         self.query, self.key, self.value = (attention.weights(f"{n}_proj").linear() for n in "qkv")
@@ -28,7 +28,7 @@ class _Block(nn.Module):
         normed = self.norm1(x).to(self.query.bias.dtype)
         if self.windowed:
             normed = normed.view(-1, x.shape[1] // windows, x.shape[2])
-        attended = attend(self.query(normed), self.key(normed), self.value(normed), self.heads)
+        attended = self.attend(self.query(normed), self.key(normed), self.value(normed))
         x = x + self.output(attended).view(x.shape)
         output: Tensor = x + self.fc2(self.fc1(self.norm2(x)))
         return output

@@ -6,11 +6,11 @@ He et al., 2016; Xie et al., 2017; Dai et al., 2017.
 from functools import partial
 
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from objdet import specs
 from objdet.nn.backbones.base import STAGE_STRIDES, Backbone
 from objdet.nn.layers import Conv, DeformConv
+from objdet.nn.pooling import pool_after_relu
 
 
 class BasicBlock(nn.Module):
@@ -64,4 +64,4 @@ class ResNet(Backbone):
             self.stages.append(nn.Sequential(*blocks))
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        return self.run_stages(F.max_pool2d(self.stem(images), 3, stride=2, padding=1), self.stages)
+        return self.run_stages(pool_after_relu(self.stem(images)), self.stages)

@@ -50,8 +50,7 @@ def _suits(layer: Conv) -> bool:
     outputs, inputs, kernel, _ = layer.weight.shape
     dtype = layer.bias.dtype
     # AMX multiplies bf16 so fast that the transforms would cost more than they save.
-    has_amx = getattr(torch.cpu, "_is_amx_tile_supported", bool)
-    if dtype not in SCHEMES or (dtype == torch.bfloat16 and has_amx()):
+    if dtype not in SCHEMES or (dtype == torch.bfloat16 and onednn.has_amx()):
         return False
     geometry = kernel, layer.stride, layer.padding, layer.dilation, layer.groups
     return geometry == (3, 1, 1, 1, 1) and min(inputs, outputs) >= SCHEMES[dtype].fewest_channels
