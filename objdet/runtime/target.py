@@ -59,7 +59,7 @@ class Target:
         if self.backend == "auto" and openvino_fits and spec is not None:
             # It was measured on x86 alone.
             is_at_hand = onednn.is_x86() and find_spec("openvino") is not None
-            openvino |= is_at_hand and spec.network.suits_openvino
+            openvino |= is_at_hand and spec.network.suits_openvino(precision == "fp32")
         return Target(str(device), precision, "openvino" if openvino else "torch", self.calibration)
 
 

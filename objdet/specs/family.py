@@ -52,10 +52,12 @@ class Family(Spec):
         """How many blocks its fields ask for. Each has at least one tensor."""
         return sum(backbone.depth for backbone in self._parts(Backbone))
 
-    @property
-    def suits_openvino(self) -> bool:
-        """Whether OpenVINO measured faster than oneDNN's layers."""
-        return all(backbone.suits_openvino for backbone in self._parts(Backbone))
+    def suits_openvino(self, in_fp32: bool) -> bool:
+        """Whether OpenVINO measured faster than oneDNN's layers.
+
+        It lacks Winograd's method, which gains most on wide 3 x 3 layers, and in fp32.
+        """
+        return False
 
     def check_input(self, preprocess: Preprocess) -> None:
         """Raise an `ObjdetError` if the network cannot run at that size."""

@@ -86,10 +86,6 @@ class Yolact(Family):
     def scores_masks(self) -> bool:
         return self.rescore
 
-    @property
-    def suits_openvino(self) -> bool:
-        return False
-
     def check_input(self, preprocess: Preprocess) -> None:
         # Five unpadded convolutions of stride 2 need 63 prototype cells, of 4 pixels each.
         if self.rescore and _is_below(preprocess, 249):

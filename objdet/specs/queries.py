@@ -8,6 +8,8 @@ from pydantic import NonNegativeInt, PositiveInt
 from objdet.specs.backbones import ResNet, StagedBackbone
 from objdet.specs.family import Family, MaskLayout
 
+_CONVOLUTIONAL_TYPES = "d_fine", "rt_detr", "rt_detr_v2"
+
 
 class Detr(Family):
     family: Literal["detr"] = "detr"
@@ -29,6 +31,9 @@ class Detr(Family):
     @property
     def depth(self) -> int:
         return super().depth + self.layers
+
+    def suits_openvino(self, in_fp32: bool) -> bool:
+        return not in_fp32 and self.backbone.suits_openvino
 
 
 class Transformers(Family):
@@ -55,3 +60,7 @@ class Transformers(Family):
     @property
     def mask_layout(self) -> MaskLayout | None:
         return MaskLayout("image", 0.0) if self.masks else None
+
+    def suits_openvino(self, in_fp32: bool) -> bool:
+        is_convolutional = json.loads(self.config).get("model_type") in _CONVOLUTIONAL_TYPES
+        return not (in_fp32 and is_convolutional)

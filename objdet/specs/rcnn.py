@@ -119,7 +119,3 @@ class RCNN(Family):
         if (head := self.mask_head) is None:
             return None
         return MaskLayout("whole_pixel_box" if head.whole_pixels else "box", head.threshold)
-
-    @property
-    def suits_openvino(self) -> bool:
-        return False

@@ -99,10 +99,8 @@ class RTMDet(Family):
         is_plain = is_folded(head.unit.norm) and not head.unit.separable
         return is_plain and not (head.objectness or self.masks)
 
-    @property
-    def suits_openvino(self) -> bool:
-        """Wider layers gain more from Winograd's method, which it lacks."""
-        return self.neck.channels <= 128
+    def suits_openvino(self, in_fp32: bool) -> bool:
+        return not in_fp32 and self.neck.channels <= 128
 
     @property
     def depth(self) -> int:

@@ -9,6 +9,8 @@ from objdet.specs.family import Family, MaskLayout
 from objdet.specs.graph import Convolution, Graph
 
 Branch = tuple[Convolution, ...]
+# For OpenVINO to pay in fp32. YOLO26s has fewer, and YOLOv8s more.
+_MOST_3X3_WEIGHTS = 3_000_000
 
 
 class Prototypes(Spec):
@@ -58,3 +60,8 @@ class Yolo(Family):
     @property
     def depth(self) -> int:
         return sum(node.kind == "convolve" for node in self.body.nodes)
+
+    def suits_openvino(self, in_fp32: bool) -> bool:
+        convs = [node.conv for node in self.body.nodes if node.kind == "convolve"]
+        pairs = sum(c.inputs * c.outputs for c in convs if c.kernel == 3 and c.keeps_cells)
+        return not in_fp32 or 9 * pairs < _MOST_3X3_WEIGHTS

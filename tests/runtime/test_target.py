@@ -4,7 +4,9 @@ import pytest
 import torch
 
 import objdet
+from objdet.runtime import target
 from objdet.runtime.target import Target
+from objdet.zoo.manifest import find_model
 
 WHEEL = ["sm_75", "sm_80", "sm_86", "sm_90a", "sm_100", "sm_120", "compute_120"]
 
@@ -41,3 +43,21 @@ def test_auto_takes_the_cpu_otherwise_and_says_why_once(install_card, caplog, ca
     assert caplog.text.count("has no code for the card") == 1
     with pytest.raises(objdet.ObjdetError, match="compute capability"):
         Target("cuda").settle()
+
+
+@pytest.mark.parametrize(
+    ("name", "in_bf16", "in_fp32"),
+    [
+        ("detr_resnet50", "openvino", "torch"),
+        ("rtmdet_tiny_mmdet", "openvino", "torch"),
+        ("rtmdet_large_mmdet", "torch", "torch"),
+        ("retinanet_resnet50_mmdet", "torch", "torch"),
+    ],
+)
+def test_auto_takes_openvino_only_where_it_pays(name, in_bf16, in_fp32, monkeypatch):
+    pytest.importorskip("openvino")
+    monkeypatch.setattr(target, "_cpu_precision", lambda: "bf16")
+    monkeypatch.setattr(target.onednn, "is_x86", lambda: True)
+    spec = find_model(name).spec
+    chosen = [Target("cpu", precision).settle(spec).backend for precision in ("auto", "fp32")]
+    assert chosen == [in_bf16, in_fp32]
