@@ -103,23 +103,20 @@ def compare(model, contenders, photos, options):
     }
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=HEADLINE)
+def argument_parser(description, models):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("models", nargs="*", default=models)
     parser.add_argument("--photos", type=Path, default=SAMPLES)
     parser.add_argument("--count", type=int, default=6, help="how many of the photos to time")
     parser.add_argument("--warm-up", type=int, default=0, help="how many others to run first")
     parser.add_argument("--calibration", type=Path, default=SAMPLES)
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--work", type=Path, help="keeps the seeded weights between runs")
-    parser.add_argument("--save", type=Path, help="merge the figures into this JSON file")
-    parser.add_argument("--job", type=json.loads, help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if options.job:
-        print(json.dumps(measure(options.job)))
-        return
+    return parser
 
+
+def report(options, contenders_for):
+    """Print a table, and yield each model with its figures as they come."""
     photos = sorted(options.photos.glob("*.jpg"))
     photos = photos[:: max(1, len(photos) // options.count)][: options.count]
     print("| Model | Run by | ms | Range | Speed-up | Found | Load, s | First call | Peak MB |")
@@ -127,7 +124,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         options.work = options.work or Path(scratch)
         for model in options.models:
-            figures = compare(model, options.contenders, photos, options)
+            figures = compare(model, contenders_for(model), photos, options)
             base = next(iter(figures.values()))["ms"]
             for name, row in figures.items():
                 print(
@@ -136,10 +133,18 @@ def main():
                     f"{row['load']:.2f} | {row['first']:.2f}x | {row['MB']:.0f} |",
                     flush=True,
                 )
-            if options.save:
-                saved = json.loads(options.save.read_text()) if options.save.exists() else {}
-                saved[model] = {name: round(row["ms"]) for name, row in figures.items()}
-                options.save.write_text(json.dumps(saved, indent=1) + "\n")
+            yield model, figures
+
+
+def main():
+    parser = argument_parser(__doc__, HEADLINE)
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--job", type=json.loads, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.job:
+        print(json.dumps(measure(options.job)))
+    else:
+        list(report(options, lambda _: options.contenders))
 
 
 if __name__ == "__main__":
