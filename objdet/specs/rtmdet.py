@@ -99,9 +99,6 @@ class RTMDet(Family):
         is_plain = is_folded(head.unit.norm) and not head.unit.separable
         return is_plain and not (head.objectness or self.masks)
 
-    def suits_openvino(self, in_fp32: bool) -> bool:
-        return not in_fp32 and self.neck.channels <= 128
-
     @property
     def depth(self) -> int:
         return super().depth + self.neck.blocks + self.head.depth

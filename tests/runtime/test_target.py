@@ -49,8 +49,7 @@ def test_auto_takes_the_cpu_otherwise_and_says_why_once(install_card, caplog, ca
     ("name", "in_bf16", "in_fp32"),
     [
         ("detr_resnet50", "openvino", "torch"),
-        ("rtmdet_tiny_mmdet", "openvino", "torch"),
-        ("rtmdet_large_mmdet", "torch", "torch"),
+        ("rtmdet_tiny_mmdet", "torch", "torch"),
         ("retinanet_resnet50_mmdet", "torch", "torch"),
     ],
 )
