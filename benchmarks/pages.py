@@ -1,14 +1,17 @@
 """Write docs/models.md's table and chart from the manifest and objdet/zoo/times.json, and draw
 the chart of docs/performance.md from that page's first table.
 
-python -m benchmarks.speed MODEL ... --contenders ... --save objdet/zoo/times.json
+python -m benchmarks.zoo --photos FOLDER
 python -m benchmarks.pages
 """
 
+import json
+import math
 import re
 from pathlib import Path
 
 import objdet
+from benchmarks.zoo import YOLO_AP, YOLO_TIMES
 from objdet.zoo.times import measured_times
 
 ROOT = Path(__file__).parent.parent
@@ -16,7 +19,17 @@ PAGE = ROOT / "docs" / "models.md"
 TIMES = measured_times()
 _TESTED_WITH = {"published weights": "the published file", "seeded weights": "stand-in weights"}
 _TABLE = re.compile(r"^\| Model \| Box AP .*?\n(?!\|)", re.DOTALL | re.MULTILINE)
-_MARKERS = {"Apache-2.0": "o", "MIT": "s", "BSD-3-Clause": "D", "CC BY-SA 3.0": "^"}
+# Families that come in sizes, by the field of their AP and the start of their names.
+_FAMILIES = {
+    "box_ap": {
+        r"rf_detr_(?!seg)": "RF-DETR",
+        "dfine_": "D-FINE",
+        "rt_detr_v2_": "RT-DETRv2",
+        r"rtmdet_(?!ins)": "RTMDet",
+    },
+    "mask_ap": {"rf_detr_seg_": "RF-DETR-Seg", "rtmdet_ins_": "RTMDet-Ins", "yolact_": "YOLACT"},
+}
+_ALSO_NAMED = "detr_resnet50", "mask_rcnn_resnet50_v2_torchvision", "mask_rcnn_swin_tiny_mmdet"
 
 
 def table():
@@ -39,27 +52,50 @@ def with_table(page):
 def chart(path):
     from matplotlib import pyplot
 
-    figure, panels = pyplot.subplots(1, 2, figsize=(14, 7.5), layout="constrained")
-    for axes, field, title in zip(panels, ("box_ap", "mask_ap"), ("Boxes", "Masks"), strict=True):
-        points = []
-        for colour, (licence, marker) in enumerate(_MARKERS.items()):
-            own = [
-                (min(ms for who, ms in TIMES[e.name].items() if who != "peer"), ap, e.name)
-                for e in objdet.list_models()
-                if e.licence == licence and (ap := getattr(e, field)) and e.name in TIMES
-            ]
-            if own:
-                times, aps, _ = zip(*own, strict=True)
-                axes.scatter(times, aps, marker=marker, color=f"C{colour}", label=licence)
-            points += own
-        axes.set(title=title, xscale="log", xlim=(30, 5000), ylabel="Published COCO AP")
+    figure, panels = pyplot.subplots(1, 2, figsize=(14, 7), layout="constrained")
+    for axes, field, title in zip(panels, _FAMILIES, ("Boxes", "Masks"), strict=True):
+        points = _plot_zoo(axes, field) + _plot_yolo26(axes, masks=field == "mask_ap")
+        axes.set(title=title, xscale="log", ylabel="Published COCO AP")
         axes.set_xlabel("Milliseconds an image on two CPU cores, with the faster backend")
-        axes.set_xticks(ticks := [50, 100, 200, 500, 1000], map(str, ticks))
+        low, high = axes.get_xlim()
+        ticks = [tick for tick in (20, 50, 100, 200, 500, 1000) if low < tick < high]
+        axes.set_xticks(ticks, map(str, ticks))
         axes.minorticks_off()
         axes.grid(alpha=0.25)
-        axes.legend(title="Weights' licence", loc="lower right")
+        axes.legend(loc="lower right", fontsize=9)
         _label(axes, points)
     figure.savefig(path, dpi=90)
+
+
+def _plot_zoo(axes, field):
+    """Returns the points to name."""
+    aps = {e.name: ap for e in objdet.list_models() if (ap := getattr(e, field))}
+    ms = {name: min(TIMES[name].get(who, math.inf) for who in ("core", "openvino")) for name in aps}
+    points, others, in_int8 = [], set(aps), []
+    for colour, (start, family) in enumerate(_FAMILIES[field].items()):
+        names = sorted((name for name in aps if re.match(start, name)), key=aps.get)
+        line = "o" if family == "YOLACT" else "o-"
+        axes.plot([*map(ms.get, names)], [*map(aps.get, names)], f"C{colour}{line}", label=family)
+        points += [(ms[n], aps[n], re.sub(f"^{start}|_mmdet", "", n)) for n in names]
+        in_int8 += [(TIMES[n]["int8"], aps[n], f"C{colour}") for n in names if "int8" in TIMES[n]]
+        others -= set(names)
+    x, y, colours = zip(*in_int8, strict=True)
+    axes.scatter(x, y, facecolors="none", edgecolors=colours, label="In int8 (at fp32's AP)")
+    axes.plot(
+        [*map(ms.get, others)], [*map(aps.get, others)], ".", c="0.6", label="Other zoo models"
+    )
+    return points + [(ms[name], aps[name], name) for name in _ALSO_NAMED if name in others]
+
+
+def _plot_yolo26(axes, masks):
+    times = json.loads(YOLO_TIMES.read_text())
+    aps = {name: ap for name, ap in YOLO_AP.items() if name.endswith("-seg") == masks}
+    for who, style, label in [
+        ("peer", "kx:", "YOLO26 in Ultralytics"),
+        ("exported peer", "ks--", "YOLO26, its OpenVINO export"),
+    ]:
+        axes.plot([times[name][who] for name in aps], list(aps.values()), style, label=label)
+    return [(times[name]["peer"], ap, name) for name, ap in aps.items()]
 
 
 def _label(axes, points):

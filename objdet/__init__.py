@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from objdet.video import VideoWriter, read_frames
     from objdet.zoo.manifest import ModelEntry, list_models
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AveragePrecision",

@@ -157,10 +157,12 @@ def detections(model, processor, photo, min_score):
         {"class_id": label, "score": score, "box": np.clip(box, 0, image.size * 2).tolist()}
         for label, score, box in zip(*fields, strict=True)
     ]
-    if "pred_masks" in outputs:
+    if rows and "pred_masks" in outputs:
         (found,) = processor.post_process_instance_segmentation(
             outputs, **asked, return_binary_maps=True
         )
+        if not found["segments_info"]:
+            return [row | {"mask": None} for row in rows]
         masks = found["segmentation"].transpose(1, 2).contiguous().cpu().numpy()
         # An empty mask is left out there, so the rest are told by their scores.
         rles = coco_mask.encode(masks.T.view(np.uint8))

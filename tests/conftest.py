@@ -1,9 +1,12 @@
+import gc
 import os
 import sys
 
 # With several workers, each has a core. OpenMP reads this when torch is first imported.
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+# A seventh of the tests' time went to page faults, and PyTorch's huge pages save most of those.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 import pytest
 import torch
@@ -13,6 +16,9 @@ sys.modules["openvino_telemetry"] = None
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+# Tracing for ONNX makes millions of objects, which the collector would visit again and again.
+gc.set_threshold(100_000)
 
 # Triton reads this when it is first imported.
 if not torch.cuda.is_available():
