@@ -55,14 +55,12 @@ def chart(path):
     figure, panels = pyplot.subplots(1, 2, figsize=(14, 7), layout="constrained")
     for axes, field, title in zip(panels, _FAMILIES, ("Boxes", "Masks"), strict=True):
         points = _plot_zoo(axes, field) + _plot_yolo26(axes, masks=field == "mask_ap")
-        axes.set(title=title, xscale="log", ylabel="Published COCO AP")
+        axes.set(title=title, xscale="log", xlim=(12, 1500), ylabel="Published COCO AP")
         axes.set_xlabel("Milliseconds an image on two CPU cores, with the faster backend")
-        low, high = axes.get_xlim()
-        ticks = [tick for tick in (20, 50, 100, 200, 500, 1000) if low < tick < high]
-        axes.set_xticks(ticks, map(str, ticks))
+        axes.set_xticks(ticks := [20, 50, 100, 200, 500, 1000], map(str, ticks))
         axes.minorticks_off()
         axes.grid(alpha=0.25)
-        axes.legend(loc="lower right", fontsize=9)
+        axes.legend(loc="lower right", fontsize=8)
         _label(axes, points)
     figure.savefig(path, dpi=90)
 
@@ -76,7 +74,7 @@ def _plot_zoo(axes, field):
         names = sorted((name for name in aps if re.match(start, name)), key=aps.get)
         line = "o" if family == "YOLACT" else "o-"
         axes.plot([*map(ms.get, names)], [*map(aps.get, names)], f"C{colour}{line}", label=family)
-        points += [(ms[n], aps[n], re.sub(f"^{start}|_mmdet", "", n)) for n in names]
+        points += [(ms[n], aps[n], re.sub(f"^{start}|_mmdet", "", n), f"C{colour}") for n in names]
         in_int8 += [(TIMES[n]["int8"], aps[n], f"C{colour}") for n in names if "int8" in TIMES[n]]
         others -= set(names)
     x, y, colours = zip(*in_int8, strict=True)
@@ -84,7 +82,7 @@ def _plot_zoo(axes, field):
     axes.plot(
         [*map(ms.get, others)], [*map(aps.get, others)], ".", c="0.6", label="Other zoo models"
     )
-    return points + [(ms[name], aps[name], name) for name in _ALSO_NAMED if name in others]
+    return points + [(ms[name], aps[name], name, "0.4") for name in _ALSO_NAMED if name in others]
 
 
 def _plot_yolo26(axes, masks):
@@ -95,23 +93,24 @@ def _plot_yolo26(axes, masks):
         ("exported peer", "ks--", "YOLO26, its OpenVINO export"),
     ]:
         axes.plot([times[name][who] for name in aps], list(aps.values()), style, label=label)
-    return [(times[name]["peer"], ap, name) for name, ap in aps.items()]
+    return [(times[name]["exported peer"], ap, name, "k") for name, ap in aps.items()]
 
 
 def _label(axes, points):
-    """Each name goes to the nearest place, right of its point, that no other name has taken."""
+    """Each name goes to the nearest place beside its point that no other name has taken."""
     axes.figure.draw_without_rendering()
-    taken = [axes.annotate("o", (x, y), ha="center", va="center", alpha=0) for x, y, _ in points]
+    taken = [axes.annotate("o", (x, y), ha="center", va="center", alpha=0) for x, y, *_ in points]
     taken = [mark.get_window_extent().padded(-1) for mark in taken]
-    for x, y, name in sorted(points, key=lambda point: -point[1]):
+    for x, y, name, colour in sorted(points, key=lambda point: -point[1]):
         places = [(dx, dy) for dx in (7, -7, 40, -40) for dy in (0, 9, -9, 18, -18)]
         for dx, dy in sorted(places, key=lambda place: abs(place[0]) + abs(place[1])):
-            style = {"textcoords": "offset points", "fontsize": 8, "va": "center"}
+            style = {"textcoords": "offset points", "fontsize": 8, "va": "center", "color": colour}
             style["ha"] = "left" if dx > 0 else "right"
             trial = axes.annotate(name, (x, y), (dx, dy), **style)
             extent = trial.get_window_extent()
             trial.remove()
-            if not extent.count_overlaps(taken) and extent.x0 > axes.bbox.x0:
+            is_inside = axes.bbox.x0 < extent.x0 and extent.x1 < axes.bbox.x1
+            if is_inside and not extent.count_overlaps(taken):
                 break
         taken.append(extent)
         line = {"arrowstyle": "-", "color": "0.7", "lw": 0.6, "relpos": (int(dx < 0), 0.5)}

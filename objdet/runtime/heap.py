@@ -52,7 +52,8 @@ def _borrow(size: int) -> NDArray[np.uint8]:
             return block
     if spares:
         _spare_blocks.pop(spares[-1][1], None)
-    return np.empty(size, np.uint8)
+    # The next image may be a little larger, and pages cost nothing until they are touched.
+    return np.empty(size + size // 8, np.uint8)
 
 
 def _give_back(block: NDArray[np.uint8]) -> None:

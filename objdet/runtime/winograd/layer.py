@@ -93,18 +93,23 @@ class Winograd:
             evaluate, interpolate = sums_for(self.scheme, strip, x.dtype)
             values = evaluate(pixels[start - strip.above * width :])
             products = self.multiply(values.view(-1, self.scheme.products * channels))
-            part = interpolate(products.view(-1, self.outputs))
-            addend = None if addends is None else addends[start : start + len(part)]
-            return add_and_activate(part, addend, self.direct.activation)
+            return interpolate(products.view(-1, self.outputs))
 
         strips = list(cut_strips(self.scheme.side, self.strip_tiles, batch, height, width))
+        activation = self.direct.activation
         if len(strips) == 1:
-            output = convolve(*strips[0])
+            output = add_and_activate(convolve(*strips[0]), addends, activation)
         else:
             output = heap.empty((len(pixels), self.outputs), x.dtype)
             for start, strip in strips:
                 part = convolve(start, strip)
-                output[start : start + len(part)] = part
+                rows = slice(start, start + len(part))
+                if addends is not None:
+                    part += addends[rows]
+                if activation == "relu":  # In the same pass as the copy.
+                    torch.clamp(part, min=0, out=output[rows])
+                else:
+                    output[rows] = add_and_activate(part, None, activation)
         return nchw(output.view(batch, height, width, self.outputs))
 
     def pays_on(self, shape: torch.Size) -> bool:
