@@ -84,11 +84,11 @@ def in_child(job):
     return json.loads(child.stdout.splitlines()[-1])
 
 
-def compare(model, contenders, photos, options):
+def compare(model, contenders, photos, options, **seeding):
     """Each contender's median figures, and the range of its times."""
     from benchmarks.weights import weights_for
 
-    weights = weights_for(model, options.work, photos)
+    weights = weights_for(model, options.work, photos, **seeding)
     job = {"model": model, "weights": weights, "photos": photos, "calibration": options.calibration}
     others = [photo for photo in sorted(options.photos.glob("*.jpg")) if photo not in photos]
     job["warm_up"] = others[: options.warm_up]
@@ -115,7 +115,7 @@ def argument_parser(description, models):
     return parser
 
 
-def report(options, contenders_for):
+def report(options, contenders_for, **seeding):
     """Print a table, and yield each model with its figures as they come."""
     photos = sorted(options.photos.glob("*.jpg"))
     photos = photos[:: max(1, len(photos) // options.count)][: options.count]
@@ -124,7 +124,7 @@ def report(options, contenders_for):
     with tempfile.TemporaryDirectory() as scratch:
         options.work = options.work or Path(scratch)
         for model in options.models:
-            figures = compare(model, contenders_for(model), photos, options)
+            figures = compare(model, contenders_for(model), photos, options, **seeding)
             base = next(iter(figures.values()))["ms"]
             for name, row in figures.items():
                 print(

@@ -15,9 +15,6 @@ from pycocotools import mask as coco_mask
 
 from testkit.reference import calibrate
 
-# On average: a COCO photo has seven objects, and training assigns ten cells to each.
-FIRING_CELLS = 70
-
 
 def is_yolo(name):
     return bool(re.match(r"yolo(v5\w+u|v8|11|26)", name))
@@ -32,7 +29,7 @@ def import_ultralytics(folder):
     return ultralytics
 
 
-def save_seeded(name, path, photos):
+def save_seeded(name, path, photos, firing_cells):
     """A finished run's file for a name such as yolo26s-seg, tuned to fire on `photos`."""
     ultralytics = import_ultralytics(Path(path).parent)
     model = ultralytics.YOLO(f"{name}.yaml").model.eval()
@@ -46,13 +43,13 @@ def save_seeded(name, path, photos):
         if ".dfl." in key:
             layout[key] = {"shape": list(tensor.shape), "values": tensor.flatten().tolist()}
     calibrate.calibrate(model, layout, lambda: model(images))
-    _make_objects(model, images)
+    _make_objects(model, images, firing_cells)
     entries = {"model": model.half(), "train_args": {"imgsz": 640}, "epoch": -1}
     torch.save(entries | {"version": ultralytics.__version__}, path)
 
 
 @torch.no_grad()
-def _make_objects(model, images):
+def _make_objects(model, images, firing_cells):
     """Shift the last biases until a few cells fire, with boxes some eight cells wide."""
     head, best = model.model[-1], []
     hooks = [
@@ -62,7 +59,7 @@ def _make_objects(model, images):
     model(images)
     for hook in hooks:
         hook.remove()
-    threshold = torch.cat(best, 1).flatten().topk(FIRING_CELLS * len(images)).values[-1]
+    threshold = torch.cat(best, 1).flatten().topk(firing_cells * len(images)).values[-1]
     for classes, boxes in zip(head.cv3, head.cv2, strict=True):
         classes[-1].bias += torch.tensor(0.25).logit() - threshold
         bins = len(boxes[-1].bias) // 4

@@ -18,17 +18,19 @@ from testkit.seeded_models import PHOTOS, REFERENCE
 
 # In one sample photo, for the families whose weights are made on it.
 OBJECTS = 20
+# On average: a COCO photo has seven objects, and a YOLO's training assigns ten cells to each.
+FIRING_CELLS = 70
 
 
-def weights_for(name, folder, photos=None):
+def weights_for(name, folder, photos=None, firing_cells=FIRING_CELLS):
     """A file or folder to pass as `weights=`, made once; None for the published weights."""
     if name == "detr_resnet50":
         return None
     if ultralytics_peer.is_yolo(name):
-        path = Path(folder, f"{name}.pt")
+        path = Path(folder, f"{firing_cells}_cells", f"{name}.pt")
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
-            ultralytics_peer.save_seeded(name, path, photos or list(PHOTOS.values()))
+            ultralytics_peer.save_seeded(name, path, photos or list(PHOTOS.values()), firing_cells)
         return path
     entry = find_model(name)
     path = Path(folder, name if entry.spec is None else f"{name}.pth")

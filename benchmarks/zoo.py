@@ -28,6 +28,8 @@ YOLO_AP = {
 }
 # Calibrating takes a while, so only those that rival a YOLO26 run in int8.
 IN_INT8 = "dfine_nano", "dfine_small", "rf_detr_small", "rf_detr_seg_nano", "rf_detr_seg_small"
+# Each becomes an object. Masks cost time, so a YOLO must find about as many as its rivals.
+FIRING_CELLS = 10
 
 
 def contenders_for(name):
@@ -50,7 +52,7 @@ def main():
     models = [entry.name for entry in objdet.list_models()]
     models += list(YOLO_AP) if find_spec("ultralytics") else []
     options = speed.argument_parser(__doc__, models).parse_args()
-    for model, figures in speed.report(options, contenders_for):
+    for model, figures in speed.report(options, contenders_for, firing_cells=FIRING_CELLS):
         save(model, figures)
 
 
