@@ -34,6 +34,8 @@ CONTENDERS = {
     "int8": ("ours", {"precision": "int8"}),
 }
 SAMPLES = Path(__file__).parent.parent / "testkit" / "reference" / "photos"
+# Taken now, since importing Ultralytics to seed a file would limit later children to one thread.
+ENVIRONMENT = {**os.environ, "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
 def measure(job):
@@ -77,8 +79,7 @@ def peak_megabytes():
 
 def in_child(job):
     command = [sys.executable, "-m", "benchmarks.speed", "--job", json.dumps(job, default=str)]
-    environment = {**os.environ, "HF_HUB_DISABLE_TELEMETRY": "1"}
-    child = subprocess.run(command, capture_output=True, text=True, env=environment)
+    child = subprocess.run(command, capture_output=True, text=True, env=ENVIRONMENT)
     if child.returncode:
         sys.exit(child.stderr)
     return json.loads(child.stdout.splitlines()[-1])
