@@ -11,7 +11,6 @@ import torch
 from benchmarks import ultralytics_peer
 from objdet.results import coco
 from objdet.zoo.manifest import find_model
-from testkit.plain.rtmdet import PlainRTMDet
 from testkit.reference.configs import published_rtmdet
 from testkit.reference.seeded import seeded_state_dict
 from testkit.seeded_models import PHOTOS, REFERENCE
@@ -55,6 +54,9 @@ def _recorded_layout(name):
         return seeded_state_dict(REFERENCE / "cases" / case / "layout.json")
 
     if name.startswith("rtmdet"):
+        # It imports torchvision, whose 150 MB would count in the memory benchmark.
+        from testkit.plain.rtmdet import PlainRTMDet
+
         return dict(PlainRTMDet(published_rtmdet(name), PHOTOS["landscape.jpg"], OBJECTS).tensors)
     if (REFERENCE / "cases" / name).exists():
         return tensors(name)

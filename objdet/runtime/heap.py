@@ -73,9 +73,14 @@ class _Heap:
         # The most over the first looks after a trim, so that it includes what batches need.
         self.baseline, self.looks = 0, 0
         self.next_look = 0.0
+        self.is_fragmenting = False
         # glibc keeps freed blocks up to the size of the largest so far. Until then it unmaps
         # a small model's maps, and every image pays for fresh pages.
         np.empty(31 * 2**20, np.uint8)
+
+    def note_fragmentation(self) -> None:
+        """Yet another shape's kernels were cached, so growth is now waste and not need."""
+        self.is_fragmenting = True
 
     def trim_if_grown(self) -> None:
         if not (self.can_trim and _MALLOC_TRIM) or time.monotonic() < self.next_look:
@@ -83,10 +88,13 @@ class _Heap:
         self.next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
         resident = int(_MEMORY_PAGES.read_bytes().split()[1]) * mmap.PAGESIZE
         self.looks += 1
-        self.baseline = (max if self.looks <= _BASELINE_LOOKS else min)(self.baseline, resident)
+        may_rise = self.looks <= (1 if self.is_fragmenting else _BASELINE_LOOKS)
+        self.baseline = (max if may_rise else min)(self.baseline, resident)
+        self.is_fragmenting = False
         if resident > self.baseline + _MAX_GROWTH_BYTES:
             _MALLOC_TRIM(ctypes.c_size_t(0))
             self.baseline, self.looks = 0, 0
 
 
-trim_if_grown = _Heap().trim_if_grown
+_heap = _Heap()
+note_fragmentation, trim_if_grown = _heap.note_fragmentation, _heap.trim_if_grown

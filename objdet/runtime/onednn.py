@@ -184,6 +184,8 @@ class FusedConv:
         call = self.recent.get(x.shape)
         # Yet another new shape, after many.
         is_churning = call is None and len(self.recent) >= _RECENT_SHAPES
+        if is_churning:
+            heap.note_fragmentation()
         arguments, after, output_sides, is_large = call or self._prepare(x.shape)
         if residual is None and (is_large or is_churning) and self.activation in _AFTER_A_SUM:
             # Adding to zeros costs 3%, and PyTorch's own memory would cost more.
