@@ -60,7 +60,7 @@ def chart(path):
         axes.set_xticks(ticks := [20, 50, 100, 200, 500, 1000], map(str, ticks))
         axes.minorticks_off()
         axes.grid(alpha=0.25)
-        axes.legend(loc="lower right", fontsize=8)
+        axes.legend(loc="upper left", fontsize=8)
         _label(axes, points)
     figure.savefig(path, dpi=90)
 
