@@ -138,7 +138,8 @@ def _steps_to_neighbours(height: int, width: int) -> NDArray[np.int32]:
     rows, columns = np.arange(height)[:, None] + shifts, np.arange(width)[:, None] + shifts
     down, across = (rows >= 0) & (rows < height), (columns >= 0) & (columns < width)
     inside = down.repeat(3, axis=1)[:, None] & np.tile(across, 3)
-    return inside.reshape(-1, 9) * (shifts[:, None] * np.int32(width) + shifts).ravel()
+    steps = (shifts[:, None] * width + shifts).ravel()
+    return np.where(inside.reshape(-1, 9), steps, 0).astype(np.int32)
 
 
 def _in_steps(cells: Indices) -> Indices:

@@ -35,7 +35,7 @@ class Grid(NamedTuple):
         return [level.first_anchor for level in self.levels]
 
     @property
-    def count(self) -> int:
+    def total(self) -> int:
         last = self.levels[-1]
         return last.first_anchor + last.rows * last.columns * last.per_cell
 
@@ -72,7 +72,7 @@ class AnchorGrid(nn.Module):
 def anchors_at(grid: Grid, indices: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The centre, size and stride of the anchors at `indices`, each [..., 2] of x and y."""
     is_eager = indices.is_cpu and not torch.compiler.is_compiling()
-    if is_eager and grid.count <= _MOST_TABULATED:
+    if is_eager and grid.total <= _MOST_TABULATED:
         centres, sizes, strides = _table_of(grid)[indices].unbind(-2)
         return centres, sizes, strides
     return _compute_anchors(grid, indices)
@@ -80,7 +80,7 @@ def anchors_at(grid: Grid, indices: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 @lru_cache(maxsize=32)
 def _table_of(grid: Grid) -> Tensor:
-    return torch.stack(_compute_anchors(grid, torch.arange(grid.count, device="cpu")), dim=1)
+    return torch.stack(_compute_anchors(grid, torch.arange(grid.total, device="cpu")), dim=1)
 
 
 def _compute_anchors(grid: Grid, indices: Tensor) -> tuple[Tensor, Tensor, Tensor]:

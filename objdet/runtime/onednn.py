@@ -190,15 +190,14 @@ class FusedConv:
         if residual is None and (is_large or is_churning) and self.activation in _AFTER_A_SUM:
             # Adding to zeros costs 3%, and PyTorch's own memory would cost more.
             residual = nchw(heap.empty(output_sides, self.bias.dtype).zero_())
-        output: Tensor
         if residual is None:
-            output = torch.ops.mkldnn._convolution_pointwise.default(x, *arguments, *after)
+            output: Tensor = torch.ops.mkldnn._convolution_pointwise.default(x, *arguments, *after)
             return output
         relu = "relu" if self.activation == "relu" else None
         add_into = torch.ops.mkldnn._convolution_pointwise_.binary
-        output = add_into(residual, x, *arguments, "add", None, relu, [], None)
+        total: Tensor = add_into(residual, x, *arguments, "add", None, relu, [], None)
         is_done = self.activation in _AFTER_A_SUM
-        return output if is_done else ACTIVATIONS[self.activation].apply(output)
+        return total if is_done else ACTIVATIONS[self.activation].apply(total)
 
     def _prepare(self, shape: torch.Size) -> _Call:
         (padding, _), (stride, _), (dilation, _), _ = self.geometry

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.jit import is_tracing  # type: ignore[attr-defined]  # Public, but not in `__all__`.
 from torch.nn import functional as F
 
 from objdet import specs
@@ -101,10 +102,8 @@ class Block(nn.Module):
         qkv, bias = self.qkv(tokens), self.positions.weight[None]
         if qkv.is_cpu:  # There, such small products are faster in fp32 than in bf16.
             qkv, bias = qkv.float(), bias.float()
-        by_head = torch.unflatten(qkv, 2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        attended = F.scaled_dot_product_attention(
-            *by_head.unbind(), sum(penalties, bias), scale=self.scale
-        )
+        q, k, v = torch.unflatten(qkv, 2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4).unbind()
+        attended = F.scaled_dot_product_attention(q, k, v, sum(penalties, bias), scale=self.scale)
         return attended.transpose(1, 2).reshape(tokens.shape).to(tokens.dtype)
 
     def _feed_forward(self, cells: Tensor) -> Tensor:
@@ -114,7 +113,7 @@ class Block(nn.Module):
 
 def _in_pieces(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
     """On a CPU, a few rows at a time, so that what `function` makes of them stays in the cache."""
-    is_traced = torch.jit.is_tracing() or torch.compiler.is_compiling()
+    is_traced = is_tracing() or torch.compiler.is_compiling()
     if is_traced or not tensors[0].is_cpu or (count := tensors[0].numel() // _PIECE_VALUES) < 2:
         return function(*tensors)
     return torch.cat(list(map(function, *(tensor.chunk(count) for tensor in tensors))))
