@@ -141,21 +141,30 @@ class Pointwise:
         dtype: torch.dtype,
         groups: int,
     ) -> None:
-        self.geometry, self.bias = _Geometry((0, 0), (1, 1), (1, 1), groups), bias.to(dtype)
+        self.geometry, self.bias = _pointwise(groups), bias.to(dtype)
         self.packed = _PackedWeight(shape, make_weight, dtype, self.geometry)
 
     def __call__(self, pixels: Tensor) -> Tensor:
         x = nchw(pixels[None, None])
-        weight, convolve = self.packed.for_input(x.shape), torch.ops.mkldnn._convolution_pointwise
-        return nhwc(convolve.default(x, weight, self.bias, *self.geometry, "none", (), ""))[0, 0]
+        return _multiply(x, self.packed.for_input(x.shape), self.bias, self.geometry, "none")
 
 
 def grouped_product(
     rows: Tensor, weights: Tensor, bias: Tensor | None, then: Literal["none", "sigmoid"] = "none"
 ) -> Tensor:
     """[rows, groups * inputs] by [groups, outputs, inputs] weights that are used only once."""
-    geometry = _Geometry((0, 0), (1, 1), (1, 1), len(weights))
     x, weight = nchw(rows[None, None]), weights.flatten(0, 1)[..., None, None]
+    return _multiply(x, weight, bias, _pointwise(len(weights)), then)
+
+
+def _pointwise(groups: int) -> _Geometry:
+    return _Geometry((0, 0), (1, 1), (1, 1), groups)
+
+
+def _multiply(
+    x: Tensor, weight: Tensor, bias: Tensor | None, geometry: _Geometry, then: str
+) -> Tensor:
+    """From a map of one row to [pixels, channels]."""
     convolve = torch.ops.mkldnn._convolution_pointwise.default
     return nhwc(convolve(x, weight, bias, *geometry, then, (), ""))[0, 0]
 
