@@ -49,7 +49,8 @@ def test_each_family_is_rewritten_and_never_syncs(kind, tmp_path):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it stands in for a GPU")
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_on_cuda_the_whole_forward_is_one_graph(tmp_path, monkeypatch):
+@pytest.mark.parametrize("kind", ["d_fine", "rf_detr_seg"])
+def test_on_cuda_the_whole_forward_is_one_graph(kind, tmp_path, monkeypatch):
     pytest.importorskip("triton")
     from objdet.ops.kernels import epilogue, preprocess
 
@@ -59,7 +60,7 @@ def test_on_cuda_the_whole_forward_is_one_graph(tmp_path, monkeypatch):
     # Triton's interpreter is slow.
     monkeypatch.setattr(epilogue, "epilogue", plain_epilogue)
     monkeypatch.setattr(preprocess, "BLOCK", 1 << 15)
-    save_seeded(TINY["d_fine"], tmp_path, PHOTO)
+    save_seeded(TINY[kind], tmp_path, PHOTO)
     gpu = FakeGpu(monkeypatch)
     with gpu.loading():
         model = objdet.load(f"hf:{tmp_path}", **EXACT)
