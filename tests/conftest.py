@@ -5,7 +5,7 @@ import sys
 # With several workers, each has a core. OpenMP reads this when torch is first imported.
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
-# A seventh of the tests' time went to page faults, and PyTorch's huge pages save most of those.
+# Large tensors then take fewer page faults.
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 import pytest

@@ -22,7 +22,7 @@ _FEWEST_QUERIES = 128
 
 
 def speed_up(network: nn.Module, dtype: torch.dtype) -> None:
-    # PyTorch's own kernel is as fast in fp32, and with AMX. It uses no other bf16 instructions.
+    # PyTorch's own kernel is as fast in fp32 on AVX2. Of bf16's instructions, it uses only AMX.
     if dtype == torch.bfloat16 and onednn.supports(dtype) and not onednn.has_amx():
         for module in network.modules():
             if isinstance(module, Attend):
